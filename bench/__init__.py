@@ -1,0 +1,1 @@
+"""Benchmarks: kernels, accuracy tables, scale and traffic."""
