@@ -1,0 +1,89 @@
+"""Training from Python, in one process."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data import Dataset, TensorDataset
+
+from fedrf.client import Client
+from fedrf.config import Config
+from fedrf.engines.local import LocalEngine
+from fedrf.rows import DatasetRows, Rows, TensorRows
+from fedrf.scoring import rows_per_batch, score
+from fedrf.server import Server
+from fedrf.task import Task
+from fedrf.train import train
+
+
+@dataclass(frozen=True)
+class Result:
+    """What ``fit`` returns.
+
+    Attributes:
+        model: The target's network, in evaluation mode: samples in, class logits out.
+        target_accuracy: In percent, after the last round; None if the target has no labels.
+        summary: Bytes sent, distances, the estimated class mix, scores and warnings, as JSON values.
+        history: Losses, RF-MMD and bytes for each round.
+    """
+
+    model: nn.Module
+    target_accuracy: float | None
+    summary: dict[str, Any]
+    history: list[dict[str, Any]]
+
+
+def fit(
+    clients: Mapping[str, Dataset[Any]],
+    *,
+    target: str,
+    extractor: nn.Module | None = None,
+    num_classes: int | None = None,
+    config: Config | None = None,
+) -> Result:
+    """Train on the sources' labels and adapt to the target, keeping the clients apart.
+
+    Args:
+        clients: A map-style data set for each client, with items ``(x, y)``, where ``y`` is a class number.
+            The target's items may be just ``x``; its labels serve only the final score.
+        target: The name of the client to adapt to.
+        extractor: Your network, from samples to features of any width. Each client trains a copy, and yours is
+            left as it is. Without one, samples are raw numbers ``(columns,)`` or ``uint8`` images ``(3, h, w)``.
+        num_classes: Give it to save a pass over the sources' labels.
+        config: The settings; ``Config()`` by default.
+    """
+    if target not in clients:
+        raise ValueError(f"The target {target!r} is not among the clients: {', '.join(map(str, clients))}.")
+    config = config or Config()
+    rows = {name: _rows_of(name, dataset) for name, dataset in clients.items()}
+    sources = tuple(name for name in rows if name != target)
+    if num_classes is None:
+        num_classes = 1 + max((_largest_label(name, rows[name]) for name in sources), default=0)
+    task = Task(shape=next(iter(rows.values())).shape, num_classes=num_classes, sources=sources, target=target)
+
+    engine = LocalEngine(Client(name, rows[name], task, config, extractor=extractor) for name in rows)
+    server = Server(task, config, extractor=extractor)
+    history = list(train(server, engine))
+    model = engine.clients[target].model
+    scores = score(model, rows[target])
+    return Result(model, scores and scores["accuracy"], server.summary() | {"target_scores": scores}, history)
+
+
+def _rows_of(name: str, dataset: Any) -> Rows:
+    if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__"):
+        raise TypeError(f"{name} must be a Dataset with a length and indexing, not a {type(dataset).__name__}.")
+    if len(dataset) == 0:
+        raise ValueError(f"{name} has no rows.")
+    # Whole batches can be taken from tensors at once.
+    return TensorRows(*dataset.tensors[:2]) if type(dataset) is TensorDataset else DatasetRows(dataset)
+
+
+def _largest_label(name: str, rows: Rows) -> int:
+    largest = 0
+    for batch in rows.scan(rows_per_batch(rows.shape)):
+        if batch.y is None:
+            raise ValueError(f"{name} is a source, so its items must be pairs (x, y).")
+        largest = max(largest, int(torch.as_tensor(batch.y).max()))
+    return largest

@@ -1,0 +1,147 @@
+"""Networks that turn images into feature vectors: a small CNN, or a pretrained model cut in two."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fedrf.config import Config
+
+SMALL_CNN = "small-cnn"
+SMALL_CNN_SIZE = 32
+TIMM = "timm/"
+
+
+class Backbone(NamedTuple):
+    """A network in two pieces. ``frozen`` runs once per image, and ``trained`` on its cached output."""
+
+    frozen: nn.Module | None
+    trained: nn.Module | None
+
+
+class Pixels(nn.Module):
+    """``uint8`` images to the range that a network expects."""
+
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(self, mean: tuple[float, ...], deviation: tuple[float, ...]) -> None:
+        super().__init__()
+        self.register_buffer("mean", 255 * torch.tensor(mean).view(-1, 1, 1), persistent=False)
+        self.register_buffer("deviation", 255 * torch.tensor(deviation).view(-1, 1, 1), persistent=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return ((images - self.mean) / self.deviation).contiguous(memory_format=torch.channels_last)
+
+
+class Contrast(nn.Module):
+    """Gives each image mean 0 and variance 1, which removes the plainest differences between cameras."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        images = images.float()
+        centred = images - images.mean((2, 3), keepdim=True)
+        spread = centred.square().mean((1, 2, 3), keepdim=True).add(1).sqrt()
+        return (centred / spread).contiguous(memory_format=torch.channels_last)
+
+
+def small_cnn() -> nn.Module:
+    """Three strided convolutions: about a million multiplications an image, so that it trains on a CPU."""
+
+    def block(inputs: int, outputs: int, kernel: int) -> list[nn.Module]:
+        return [nn.Conv2d(inputs, outputs, kernel, 2, kernel // 2, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()]
+
+    return nn.Sequential(Contrast(), *block(3, 16, 5), *block(16, 32, 3), *block(32, 64, 3), nn.Flatten())
+
+
+def image_size(backbone: str) -> int:
+    """The side of the square images that a backbone takes."""
+    if backbone == SMALL_CNN:
+        return SMALL_CNN_SIZE
+    if backbone.startswith(TIMM):
+        return _timm_settings(backbone).input_size[-1]
+    return _torchvision_weights(backbone).transforms().crop_size[0]
+
+
+def build_backbone(config: Config, *, pretrained: bool = True) -> Backbone:
+    """The backbone that ``config`` names. With ``pretrained=False`` nothing is downloaded: load a state into it."""
+    name = config.backbone
+    if name == SMALL_CNN:
+        return Backbone(None, small_cnn())
+    if name.startswith(TIMM):
+        settings = _timm_settings(name)
+        pixels = Pixels(settings.mean, settings.std)
+        network = _downloaded(name, _timm().create_model, name[len(TIMM) :], pretrained=pretrained, num_classes=0)
+    else:
+        from torchvision import models
+
+        weights = _torchvision_weights(name)
+        pixels = Pixels(weights.transforms().mean, weights.transforms().std)
+        network = _downloaded(name, models.get_model, name, weights=weights if pretrained else None)
+        _remove_classifier(network)
+    if not config.finetune:
+        return Backbone(nn.Sequential(pixels, network, nn.Flatten()), None)
+    early, last = _split_before_last_stage(name, network)
+    return Backbone(nn.Sequential(pixels, *early), nn.Sequential(last, nn.AdaptiveAvgPool2d(1), nn.Flatten()))
+
+
+def _downloaded(name: str, build: Any, *arguments: Any, **options: Any) -> nn.Module:
+    try:
+        return build(*arguments, **options)
+    except OSError as error:
+        raise ValueError(f"The weights of backbone {name!r} could not be downloaded: {error}") from error
+
+
+def _timm() -> Any:
+    try:
+        import timm
+    except ImportError as error:
+        raise ValueError("Backbones from timm need it installed: pip install 'fedrf[timm]'.") from error
+    return timm
+
+
+def _timm_settings(name: str) -> Any:
+    try:
+        settings = _timm().models.get_pretrained_cfg(name[len(TIMM) :])
+    except RuntimeError as error:
+        raise ValueError(f"Unknown backbone {name!r}: {error}") from error
+    if settings is None or not settings.has_weights:
+        raise ValueError(f"Unknown backbone {name!r}: timm has no pretrained model of that name.")
+    return settings
+
+
+def _torchvision_weights(name: str) -> Any:
+    from torchvision import models
+
+    if name not in models.list_models(models):
+        raise ValueError(
+            f"Unknown backbone {name!r}. Use {SMALL_CNN}, a torchvision classifier such as resnet50, "
+            "or a timm model such as timm/resnet18.a1_in1k."
+        )
+    return models.get_model_weights(name)["DEFAULT"]
+
+
+def _remove_classifier(network: nn.Module) -> None:
+    """Drop the last linear layer, which scores ImageNet's classes, and the side heads of the Inception family."""
+    for side_head in ("AuxLogits", "aux1", "aux2"):
+        if hasattr(network, side_head):
+            setattr(network, side_head, None)
+    if linear := [path for path, module in network.named_modules() if isinstance(module, nn.Linear)]:
+        network.set_submodule(linear[-1], nn.Identity())
+
+
+def _split_before_last_stage(name: str, network: nn.Module) -> tuple[list[nn.Module], nn.Module]:
+    """A convolutional network's layers up to its last stage, and that stage."""
+    children = dict(network.named_children())
+    if "layer4" in children:  # ResNets, whose children run in the order they were declared.
+        layers = list(children.values())
+        cut = list(children).index("layer4")
+        return layers[:cut], layers[cut]
+    if isinstance(stages := children.get("features"), nn.Sequential):
+        # The last layers may be a mere pooling or 1 × 1 convolution, so take enough to hold a third of the weights.
+        sizes = torch.tensor([sum(p.numel() for p in stage.parameters()) for stage in stages])
+        cut = int((sizes.cumsum(0) <= sizes.sum() * 2 / 3).sum())
+        return list(stages[:cut]), stages[cut:]
+    raise ValueError(
+        f"The last stage of {name!r} cannot be told apart. Fine-tuning works for ResNets and for convolutional "
+        "networks with a `features` sequence; leave finetune off, or pass your own module to fedrf.fit."
+    )

@@ -1,0 +1,250 @@
+"""A client: its own rows, model and optimiser, behind one method that answers messages."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from fedrf.cache import cached_features
+from fedrf.config import Config
+from fedrf.feed import Feed, to_device
+from fedrf.layout import message_layout
+from fedrf.messages import SMALLEST_GROUP, BadMessage, Reply, Request, decode, encode, part_of
+from fedrf.model import build_model, choose_device, random_features
+from fedrf.optimizer import Adam
+from fedrf.rows import Batch, Rows, Unlabelled
+from fedrf.scaling import Scaler, moments_of
+from fedrf.schedule import Schedule
+from fedrf.scoring import add_to_tally, empty_tally
+from fedrf.sketching import Sketches, num_groups, sketch_groups
+from fedrf.task import Task
+
+SKETCH_ROWS = 4096  # More would shrink a sketch's sampling error far below that of its random features.
+DESCRIBED_ROWS = 65536
+DESCRIBED_NUMBERS = 2**23
+HELD_OUT_SEARCH = 2**18
+
+
+class Client:
+    """A source, or the target if the task says so.
+
+    Args:
+        name: This client's name in ``task``.
+        rows: Its samples. The target's labels, if any, are hidden at once.
+        task: What the sites agreed on.
+        config: The run's settings.
+        extractor: The user's own network, which is copied.
+        cache: A folder for a frozen backbone's features. Name another when the images change.
+
+    Attributes:
+        model: The network for raw samples. The target's is the result of a run.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        rows: Rows,
+        task: Task,
+        config: Config,
+        *,
+        extractor: nn.Module | None = None,
+        cache: Path | None = None,
+    ) -> None:
+        if len(rows) == 0:
+            raise ValueError(f"{name} has no rows.")
+        if tuple(rows.shape) != task.shape:
+            raise ValueError(f"{name} has samples of shape {tuple(rows.shape)}, but the others have {task.shape}.")
+        self.name, self.task, self.config, self.schedule = name, task, config, Schedule(config)
+        self.is_target = name == task.target
+        self.device = choose_device(config.device)
+        self.model = build_model(task.shape, task.num_classes, config, extractor=extractor).to(self.device)
+        self.random = random_features(config).to(self.device)
+        self.fingerprint = task.fingerprint(config, self.random.fingerprint)
+        self.layout = message_layout(self.model, config)
+        rows = Unlabelled(rows) if self.is_target else rows
+        if self.model.frozen is not None:
+            label = f"{name} {config.backbone} {config.finetune} {self.is_target}"
+            rows = cached_features(rows, self.model.frozen, label, cache, self.device)
+        self.feed = Feed(rows, name, config.batch_size, 0 if self.is_target else config.holdout, config.seed)
+        self.optimizer = Adam(self.model)
+        self.versions: dict[str, int] = {}
+        self.unadapted: dict[str, Tensor] = {}
+        self.log_prior: Tensor | None = None
+
+    def answer(self, request: bytes) -> bytes:
+        """``handle``, in bytes. A request that fails its checks raises ``BadMessage`` and changes nothing."""
+        return encode(self.handle(decode(Request, request, self.fingerprint, self.layout)), self.fingerprint)
+
+    def handle(self, request: Request) -> Reply:
+        """Take the averages that the request brings, then do what it asks."""
+        actions = {"describe": self._describe, "train": self._train, "survey": self._survey, "conclude": self._conclude}
+        if request.action not in actions:
+            raise BadMessage(f"it asks for {request.action!r}, which is no action")
+        self._take(request)
+        if self.versions != request.versions and request.action != "describe":
+            # This client has lost its state. Its versions tell the server what to send next time.
+            return Reply(serial=request.serial, versions=dict(self.versions), rows=torch.tensor(0))
+        with self._own_randomness():
+            found = actions[request.action](request)
+        return Reply(serial=request.serial, versions=dict(self.versions), rows=torch.tensor(len(self.feed)), **found)
+
+    def _take(self, request: Request) -> None:
+        """An average that arrives twice is loaded once, so that a lost reply undoes no local training."""
+        new = {part for part in map(part_of, request.weights) if request.versions.get(part) != self.versions.get(part)}
+        weights = {key: value for key, value in request.weights.items() if part_of(key) in new}
+        self.model.load_state_dict(weights, strict=False)
+        self.versions |= {part: request.versions.get(part, 0) for part in sorted(new)}
+
+    def _describe(self, request: Request) -> dict[str, Any]:
+        if self.is_target or not isinstance(self.model.scaler, Scaler):
+            return {}
+        limit = min(DESCRIBED_ROWS, max(1024, DESCRIBED_NUMBERS // self.feed.rows.shape[0]))
+        x = torch.cat([batch.x for batch in self.feed.sample(limit)])
+        return {"moments": moments_of(x)} if len(x) >= SMALLEST_GROUP else {}
+
+    def _train(self, request: Request) -> dict[str, Any]:
+        peer = None
+        if request.sketch is not None and request.counts is not None:
+            peer = to_device(Sketches(request.sketch, request.counts).whole(), self.device)
+        learning_rate = self.schedule.learning_rate(request.round)
+        losses = []
+        # The round's last batches make its sketch, which so needs no pass of its own.
+        seen: deque[Batch] = deque(maxlen=max(1, SKETCH_ROWS // self.config.batch_size))
+        self.model.train()
+        for _ in range(self.config.local_steps):
+            batch = self.feed.next()
+            if len(batch.x) == 0:
+                continue
+            if (len(batch.x) > 1) != self.model.training:
+                self.model.train(len(batch.x) > 1)  # Batch norm cannot learn from one row.
+            features = self._embed(batch.x)
+            loss = self._loss(features, batch.y, peer)
+            if loss is not None:
+                self.optimizer.step(loss, learning_rate)
+                losses.append(loss.detach())
+            seen.appendleft(batch._replace(x=features.detach()))
+        self.model.eval()
+        found = self._sketch(list(seen)) if self.schedule.adapts(request.round) else {}
+        weights = self.model.weights(part for part in request.wanted if part in self.versions)
+        return found | {"weights": weights, "loss": torch.stack(losses).mean() if losses else None}
+
+    def _loss(self, features: Tensor, labels: Tensor | None, peer: Tensor | None) -> Tensor | None:
+        """Cross-entropy on a source, plus λ‖Σℓ − peer‖² once there is a sketch of the other side."""
+        terms = []
+        if not self.is_target:
+            assert labels is not None
+            logits = self.model.classify(features) + self._log_prior()
+            terms.append(F.cross_entropy(logits, to_device(labels, self.device), label_smoothing=0.0))
+        if peer is not None:
+            if self.config.method == "fedrf-tca":
+                gap = self.model.projection.linear(self.random.sketch(features.detach()) - peer)
+            else:
+                gap = self.random.sketch(features) - peer
+            terms.append(self.config.mmd_weight * gap.square().sum())
+        return torch.stack(terms).sum() if terms else None
+
+    def _log_prior(self) -> Tensor:
+        """Added to the logits in training, so that the model treats all classes alike however rare they are here."""
+        if self.log_prior is None:
+            counts = torch.ones(self.task.num_classes)
+            for batch in self.feed.sample(SKETCH_ROWS):
+                counts += torch.bincount(self._checked_labels(batch), minlength=len(counts))
+            self.log_prior = (counts / counts.sum()).log().to(self.device)
+        return self.log_prior
+
+    def _checked_labels(self, batch: Batch) -> Tensor:
+        if batch.y is None:
+            raise ValueError(f"{self.name} is a source, but has no labels.")
+        return batch.y
+
+    def _survey(self, request: Request) -> dict[str, Any]:
+        if self.is_target and request.action == "survey":
+            self.unadapted = {key: value.clone() for key, value in self.model.weights().items()}
+        with torch.no_grad():
+            return self._sketch([batch._replace(x=self._embed(batch.x)) for batch in self.feed.sample(SKETCH_ROWS)])
+
+    @torch.no_grad()
+    def _conclude(self, request: Request) -> dict[str, Any]:
+        found = {} if self.config.method == "source-only" else self._survey(request)
+        if self.is_target and self.unadapted:
+            before, after = self.before_and_after()
+            found["changed"] = (before.y != after.y).float().mean()
+        if not self.is_target and self.config.holdout:
+            found["tally"] = empty_tally(self.task.num_classes)
+            for batch in self.feed.sample(HELD_OUT_SEARCH, held_out=True):
+                add_to_tally(
+                    found["tally"], self.model.classify(self._embed(batch.x)).cpu(), self._checked_labels(batch)
+                )
+        return found
+
+    def _embed(self, x: Tensor) -> Tensor:
+        # bfloat16 has float32's range, so it needs no loss scaling, whose checks would stall every step.
+        mixed = self.device.type == "cuda" and torch.cuda.get_device_capability(self.device)[0] >= 8
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=mixed):
+            return self.model.embed(to_device(x, self.device))
+
+    def _sketch(self, batches: list[Batch]) -> dict[str, Any]:
+        """The sketch of these batches of features. A row that occurs twice counts once, with its first features."""
+        if not batches:
+            return {}
+        index = torch.cat([batch.index for batch in batches])[:SKETCH_ROWS]
+        first = torch.from_numpy(np.unique(index.numpy(), return_index=True)[1])
+        features = torch.cat([batch.x for batch in batches])[to_device(first, self.device)]
+        labels = None if self.is_target else torch.cat([self._checked_labels(batch) for batch in batches])[first]
+        sketches = sketch_groups(self.random, features, labels, num_groups(self.config, self.task.num_classes))
+        return sketches._asdict() if sketches else {}
+
+    @torch.no_grad()
+    def before_and_after(self) -> tuple[Batch, Batch]:
+        """The target's features (``x``) and predicted classes (``y``) without and with adaptation, on a sample."""
+
+        def look() -> Batch:
+            batches = list(self.feed.sample(SKETCH_ROWS))
+            features = torch.cat([self._embed(batch.x) for batch in batches])
+            predicted = self.model.classify(features).argmax(1)
+            return Batch(features.cpu(), predicted.cpu(), torch.cat([batch.index for batch in batches]))
+
+        adapted = {key: value.clone() for key, value in self.model.weights().items()}
+        self.model.load_state_dict(self.unadapted, strict=False)
+        before = look()
+        self.model.load_state_dict(adapted, strict=False)
+        return before, look()
+
+    @contextmanager
+    def _own_randomness(self) -> Iterator[None]:
+        """Dropout draws from a seed that follows from the stream's position, whoever else runs in this process."""
+        seed = self.feed.seed * 2**31 + self.feed.position
+        with torch.random.fork_rng(devices=[self.device] if self.device.type == "cuda" else []):
+            torch.default_generator.manual_seed(seed)
+            if self.device.type == "cuda":
+                with torch.cuda.device(self.device):
+                    torch.cuda.manual_seed(seed)
+            yield
+
+    def state_dict(self) -> dict[str, Any]:
+        """A flat mapping of names to CPU tensors or JSON values. It shares no storage with the client."""
+        tensors = {f"model.{key}": value for key, value in self.model.weights().items()}
+        tensors |= {f"unadapted.{key}": value for key, value in self.unadapted.items()}
+        tensors |= {f"adam.{key}": value for key, value in self.optimizer.state.items()}
+        tensors |= {} if self.log_prior is None else {"log_prior": self.log_prior}
+        state = {
+            key: value.to("cpu", copy=True, memory_format=torch.contiguous_format) for key, value in tensors.items()
+        }
+        return state | {"position": self.feed.position, "versions": dict(self.versions)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        def under(prefix: str) -> dict[str, Tensor]:
+            found = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
+            return {key: value.to(self.device, copy=True) for key, value in found.items()}
+
+        self.model.load_state_dict(under("model."), strict=False)
+        self.optimizer.load(under("adam."))
+        self.unadapted, self.log_prior = under("unadapted."), under("log_prior").get("")
+        self.versions = dict(state["versions"])
+        self.feed.seek(state["position"])

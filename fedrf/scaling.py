@@ -1,0 +1,60 @@
+"""Putting raw columns on one scale, from moments that the sources send."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+WIDE = 256  # From this many columns, a row is treated as one feature vector rather than as separate measurements.
+LARGEST_SCORE = 8.0  # In standard deviations. One wild value must not drown the rest of its row.
+MOMENTS = 5  # Per column: mean and variance, the same of the square root, and the share of negative values.
+
+
+def moments_of(x: Tensor) -> Tensor:
+    """What a source sends about its columns, ``(MOMENTS, columns)``."""
+    x = x.double()
+    variance, mean = torch.var_mean(x, dim=0, correction=0)
+    root_variance, root_mean = torch.var_mean(x.clamp(min=0).sqrt(), dim=0, correction=0)
+    return torch.stack([mean, variance, root_mean, root_variance, (x < 0).double().mean(0)])
+
+
+class Scaler(nn.Module):
+    """Standardises each column. Wide rows also get unit length, after a square root if they are never negative.
+
+    Such rows are counts or activations, whose few large entries would otherwise decide every distance.
+    """
+
+    mean: Tensor
+    gain: Tensor
+    root: Tensor
+
+    def __init__(self, columns: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(columns, dtype=torch.float64))
+        self.register_buffer("gain", torch.ones(columns, dtype=torch.float64))
+        self.register_buffer("root", torch.tensor(False))
+
+    def fit(self, moments: Sequence[Tensor], rows: Sequence[int]) -> None:
+        """Pool the sources' moments. A column that is constant there taught the model nothing, and is ignored."""
+        stacked = torch.stack(list(moments))
+        shares = torch.tensor(rows, dtype=torch.float64) / sum(rows)
+        root = len(self.mean) >= WIDE and not bool(stacked[:, 4].any())
+        means, variances = stacked[:, 2:4].unbind(1) if root else stacked[:, :2].unbind(1)
+        mean = shares @ means
+        deviation = (shares @ (variances.clamp(min=0) + (means - mean).square())).sqrt()
+        self.root.fill_(root)
+        self.mean.copy_(mean)
+        self.gain.copy_(torch.where(deviation > 1e-12 * mean.abs(), 1 / deviation, 0))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x if x.dtype == torch.float64 else x.float()
+        wide = len(self.mean) >= WIDE
+        if wide:
+            # Off the CPU, reading the flag would stall every step.
+            if x.device.type != "cpu":
+                x = torch.where(self.root, x.clamp(min=0).sqrt(), x)
+            elif self.root:
+                x = x.clamp(min=0).sqrt()
+        x = (x - self.mean.to(x.dtype)).mul_(self.gain.to(x.dtype)).float().clamp_(-LARGEST_SCORE, LARGEST_SCORE)
+        return F.normalize(x, dim=1) if wide else x

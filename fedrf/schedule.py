@@ -1,0 +1,50 @@
+"""What happens in which round: the slides' protocols, and the learning rate."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedrf.config import Config
+
+STEPS_BETWEEN_AVERAGES = 10  # Averaging a whole model after every single step would cost traffic and gain nothing.
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A pure function of the settings, so that every site and every resumed run agrees on it."""
+
+    config: Config
+
+    @property
+    def warmup_rounds(self) -> int:
+        """Rounds of cross-entropy alone. For ``source-only`` that is all of them."""
+        rounds = self.config.rounds
+        return rounds if self.config.method == "source-only" else min(round(self.config.warmup * rounds), rounds - 1)
+
+    def adapts(self, round_index: int) -> bool:
+        return round_index >= self.warmup_rounds
+
+    def participants(self, round_index: int, sources: tuple[str, ...]) -> tuple[str, ...]:
+        """The sources of a round: all under protocol I, else a random subset."""
+        if self.config.protocol == "I":
+            return sources
+        random = np.random.default_rng([self.config.seed, round_index])
+        size = min(self.config.subset_size or random.integers(1, len(sources) + 1), len(sources))
+        return tuple(sources[index] for index in sorted(random.choice(len(sources), size, replace=False)))
+
+    def averages_extractor(self, round_index: int) -> bool:
+        done = round_index + 1
+        interval = max(1, STEPS_BETWEEN_AVERAGES // self.config.local_steps)
+        return done % interval == 0 or done in (self.warmup_rounds, self.config.rounds)
+
+    def averages_classifier(self, round_index: int) -> bool:
+        """With the extractor in the warm-up. Then every round, or every T_C under III, and always in the last."""
+        if not self.adapts(round_index):
+            return self.averages_extractor(round_index)
+        done = round_index + 1
+        interval = self.config.classifier_interval if self.config.protocol == "III" else 1
+        return (done - self.warmup_rounds) % interval == 0 or done == self.config.rounds
+
+    def learning_rate(self, round_index: int) -> float:
+        """Constant for half of the run, then falling to zero, so that the last round needs no picking."""
+        return self.config.learning_rate * min(1.0, 2 * (1 - round_index / self.config.rounds))

@@ -1,0 +1,40 @@
+"""What all sites agree on before training starts."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass
+
+from fedrf.config import Config
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """The problem that a federation solves. Every field is a JSON value.
+
+    Attributes:
+        shape: The shape of one sample: ``(columns,)`` or ``(3, height, width)``.
+        num_classes: Labels run from 0 to ``num_classes - 1``.
+        sources: The labelled clients. They are kept sorted, so that sums have one order.
+        target: The client to adapt to.
+    """
+
+    shape: tuple[int, ...]
+    num_classes: int
+    sources: tuple[str, ...]
+    target: str
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "shape", tuple(self.shape))
+        object.__setattr__(self, "sources", tuple(sorted(set(self.sources))))
+        if not self.sources:
+            raise ValueError(f"Training needs at least one labelled source besides the target {self.target!r}.")
+        if self.target in self.sources:
+            raise ValueError(f"{self.target!r} cannot be both a source and the target.")
+        if self.num_classes < 2:
+            raise ValueError(f"Training needs at least two classes, but the sources have {self.num_classes}.")
+
+    def fingerprint(self, config: Config, frequencies: str) -> str:
+        """A digest that two sites share only if their settings, shapes and frequencies agree."""
+        settings = asdict(config) | {"device": None}  # Each site picks its own device.
+        agreed = [self.shape, self.num_classes, self.target, settings, frequencies]
+        return hashlib.sha256(json.dumps(agreed, sort_keys=True).encode()).hexdigest()[:16]
