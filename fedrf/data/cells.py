@@ -1,0 +1,98 @@
+"""What the text in a cell means: a number, a missing value or a name."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "none", "?", "-", ".", "–", "—"})
+_TRUTH = ("true", "false")
+_SPACES = " '’\u00a0\u202f"
+_EXPONENT = r"([eE][+-]?\d+)?"
+# Numbers however they are dressed: 1,234.5, (12), 5%, $3, 12.5 kg, <0.5. As categories, they would lose their order.
+_NUMBER_LIKE = re.compile(
+    rf"[-+−(<>~$€£¥ ]*[.,]?\d[\d.,{_SPACES}]*{_EXPONENT}[-%)$€£¥ \u00a0]*|[-+]?\d+[.,]\d+\s*[^\W\d]{{1,4}}"
+)
+_WHOLE = re.compile(rf"[+-]?\d+[.,]\d*{_EXPONENT}")
+
+
+def _number_pattern(decimal: str, groups: str) -> str:
+    grouped = rf"[1-9]\d{{0,2}}([{groups}]\d{{3}})+"
+    return rf"^[+-]?((\d+|{grouped})([{decimal}]\d*)?|[{decimal}]\d+){_EXPONENT}$"
+
+
+_PATTERNS = {
+    "point": _number_pattern(".", "," + _SPACES),
+    "comma": _number_pattern(",", "." + _SPACES),
+    # With nothing to show which mark is which, 1,234 must not pass.
+    "auto": _number_pattern(".", _SPACES),
+}
+
+
+def is_missing(cell: str) -> bool:
+    return cell.strip().lower() in MISSING
+
+
+def looks_numeric(cell: str) -> bool:
+    return len(cell) < 400 and _NUMBER_LIKE.fullmatch(cell.strip()) is not None
+
+
+def mostly_numbers(cells: Iterable[str]) -> bool | None:
+    """Whether at least half of the distinct values look like numbers; None if all are missing.
+
+    Distinct values, so that a column of measurements stays one however often it says "unknown".
+    """
+    votes = [looks_numeric(cell) or cell.strip().lower() in _TRUTH for cell in set(cells) if not is_missing(cell)]
+    return 2 * sum(votes) >= len(votes) if votes else None
+
+
+def decimal_mark(cells: pa.Array) -> tuple[str, str | None]:
+    """The decimal mark that most of these cells prove ("auto" if none does), and a cell that reads both ways."""
+    cells = pc.utf8_trim_whitespace(cells)
+    point, comma = (pc.match_substring_regex(cells, _PATTERNS[mark]) for mark in ("point", "comma"))
+    points, commas = (pc.sum(only).as_py() or 0 for only in (pc.and_not(point, comma), pc.and_not(comma, point)))
+    if points or commas:
+        return "point" if points >= commas else "comma", None
+    both = cells.filter(pc.and_(point, pc.match_substring_regex(cells, "[.,]")))
+    return "auto", both[0].as_py() if len(both) else None
+
+
+def parse_numbers(cells: pa.Array, decimal: str) -> np.ndarray:
+    """Cells of text as float64, with NaN for each that is no number."""
+    if decimal != "comma":
+        try:
+            return cells.cast(pa.float64()).to_numpy(zero_copy_only=False)
+        except pa.ArrowInvalid:
+            pass  # Some cell needs the slower way below.
+    cells = pc.replace_substring(pc.utf8_lower(pc.utf8_trim_whitespace(cells)), "−", "-")
+    cells = pc.if_else(pc.equal(cells, "true"), "1", pc.if_else(pc.equal(cells, "false"), "0", cells))
+    cells = pc.if_else(pc.match_substring_regex(cells, _PATTERNS[decimal]), cells, None)
+    cells = pc.replace_substring_regex(cells, f"[{'.' if decimal == 'comma' else ','}{_SPACES}]", "")
+    return pc.replace_substring(cells, ",", ".").cast(pa.float64()).to_numpy(zero_copy_only=False)
+
+
+def tidy(name: str) -> str:
+    """A name without the differences that cannot be seen: padding, kinds of space, composed or separate accents."""
+    return " ".join(unicodedata.normalize("NFC", name).replace("\ufeff", "").replace("\u200b", "").split())
+
+
+def value_name(value: object) -> str:
+    """The name of a class or category, the same in every format: 3, 3.0 and "3" are one. Empty if it is missing."""
+    if value is None or value != value:
+        return ""
+    name = tidy(value.decode() if isinstance(value, bytes) else str(value))
+    if name.lower() in _TRUTH:
+        return name.capitalize()
+    if _WHOLE.fullmatch(name):
+        number = float(name.replace(",", "."))
+        return str(int(number)) if number.is_integer() else name.replace(",", ".")
+    return name
+
+
+def natural(name: str) -> tuple[float, list[str], str]:
+    """A sort key under which 2 precedes 10, and f2 precedes f10."""
+    number = float(name) if re.fullmatch(r"-?\d+(\.\d+)?", name) else np.inf
+    return number, [part.zfill(24) if part.isdigit() else part for part in re.split(r"(\d+)", name)], name

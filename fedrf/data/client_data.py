@@ -1,0 +1,88 @@
+"""One client's way from files to rows: describe them, then store them under the schema that the server sends back."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import asdict
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+
+from fedrf import storage
+from fedrf.data.description import Description
+from fedrf.data.options import ReadOptions
+from fedrf.data.reader import Reader
+from fedrf.data.schema import Schema
+from fedrf.data.store import StoredRows, is_stored, write_store
+from fedrf.data.survey import Survey, survey
+from fedrf.errors import InputError, listing, quote
+
+
+def _key(*made_from: object) -> str:
+    return hashlib.sha256(storage.encode("key", made_from)).hexdigest()[:24]
+
+
+class ClientData:
+    """Opens ``path`` and nothing else. Both passes are kept in ``cache``, which several runs may share."""
+
+    def __init__(self, path: Path, options: ReadOptions, cache: Path, *, source: bool) -> None:
+        self.reader, self.cache, self.source = Reader(path, options), cache, source
+        self._stamp = self.reader.stamp()
+
+    @cached_property
+    def _surveyed(self) -> tuple[Survey, str]:
+        path = self.cache / f"survey-{_key(self._stamp, asdict(self.reader.options), self.source)}.safetensors"
+        with FileLock(path.with_suffix(".lock")):
+            if not path.exists():
+                found = survey(self.reader, labels="required" if self.source else "optional")
+                fields = vars(found) | {"description": found.description.state()}
+                storage.save(path, "survey", {"digest": self.reader.digest(), "survey": fields})
+        state = storage.load(path, "survey")
+        description = Description.from_state(state["survey"]["description"])
+        return Survey(**state["survey"] | {"description": description}), state["digest"]
+
+    @property
+    def survey(self) -> Survey:
+        return self._surveyed[0]
+
+    @property
+    def digest(self) -> str:
+        """Of the files' contents."""
+        return self._surveyed[1]
+
+    def folder(self, schema: Schema) -> Path:
+        """Where the rows are stored. It is named after all that decides them."""
+        made_from = self.digest, asdict(self.reader.options), self.survey.description.rows, schema.state()
+        return self.cache / f"rows-{_key(*made_from)}"
+
+    def rows(self, schema: Schema) -> StoredRows:
+        """A label of -1 marks a row of the target that has none, or one that no source has."""
+        folder = self.folder(schema)
+        with FileLock(folder.with_suffix(".lock")):
+            if not is_stored(folder):
+                write_store(folder, self._encoded(schema))
+        return StoredRows(folder, schema.expand)
+
+    def _encoded(self, schema: Schema) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        classes = {name: number for number, name in enumerate(schema.classes) if name in self.survey.labels}
+        for _, block in self.reader.blocks(schema.selection(), owner="the other clients"):
+            x = schema.encode(block)
+            y = np.full(len(x), -1) if block.labels is None else block.labels.look_up(classes, -1)
+            yield (x[y >= 0], y[y >= 0]) if self.source and y.min() < 0 else (x, y)
+        if self.reader.stamp() != self._stamp:
+            raise InputError(f"{self.reader.path} changed while it was being read. Start again.")
+
+    def notes(self, schema: Schema) -> list[str]:
+        """Warnings about this client's data."""
+        own = self.survey.description.categories
+        unseen = {column: set(values) - set(schema.categories[column]) for column, values in own.items()}
+        return [*self.survey.notes, *unseen_notes(self.reader.path, unseen)]
+
+
+def unseen_notes(path: Path | str, unseen: dict[str, set[str]]) -> list[str]:
+    return [
+        f"{path}, column {quote(column)}: the unknown categories {listing(sorted(values))} count as no category."
+        for column, values in unseen.items()
+        if values
+    ]

@@ -1,0 +1,94 @@
+"""What a site tells the server about its data, before training."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from fedrf.data.cells import natural
+from fedrf.data.options import MAX_CATEGORIES, MAX_CLASSES, MAX_COLUMNS
+
+
+class Moments(NamedTuple):
+    """Count, mean and variance of each column's values, less the missing ones."""
+
+    count: np.ndarray
+    mean: np.ndarray
+    variance: np.ndarray
+
+    @classmethod
+    def of(cls, values: np.ndarray) -> "Moments":
+        gaps = np.isnan(values)
+        count = len(values) - gaps.sum(axis=0, dtype=np.float64)
+        centred = values.astype(np.float64, order="C")
+        centred[gaps] = 0
+        mean = centred.sum(axis=0) / np.maximum(count, 1)
+        centred -= mean
+        centred[gaps] = 0
+        return cls(count, mean, np.einsum("ij,ij->j", centred, centred) / np.maximum(count, 1))
+
+    def merge(self, other: "Moments") -> "Moments":
+        count = self.count + other.count
+        share, step = other.count / np.maximum(count, 1), other.mean - self.mean
+        variance = (1 - share) * self.variance + share * other.variance + share * (1 - share) * step**2
+        return Moments(count, self.mean + share * step, variance)
+
+    def tensor(self) -> torch.Tensor:
+        return torch.from_numpy(np.stack(self))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Description:
+    """One client's data.
+
+    Attributes:
+        rows: How many it trains on.
+        columns: Their names, in the file's order; None for images.
+        categories: The values of each text column.
+        classes: The class names of a source.
+        named: For each name in ``--ignore`` and ``--categorical``, whether it has such a column.
+        empty: Columns in which every value is missing.
+        moments: Of the columns of numbers, in the order of ``numbers``.
+    """
+
+    rows: int
+    columns: list[str] | None
+    categories: dict[str, list[str]]
+    classes: list[str]
+    named: dict[str, bool]
+    empty: list[str]
+    moments: Moments
+
+    @property
+    def numbers(self) -> list[str]:
+        return sorted((name for name in self.columns or () if name not in self.categories), key=natural)
+
+    def public(self, *, source: bool, smallest_group: int) -> "Description":
+        """What may leave the site. The target gives only its row count and its columns' names and kinds."""
+        shared = (self.moments.count >= smallest_group) & source
+        categories = self.categories if source else {name: [] for name in self.categories}
+        return replace(self, categories=categories, moments=Moments(*np.where(shared, np.stack(self.moments), 0)))
+
+    def state(self) -> dict[str, Any]:
+        return vars(self) | {"moments": self.moments.tensor()}
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> "Description":
+        """Raises ValueError, or another error of a wrong type, unless ``state`` is a sound description."""
+        self = cls(**state | {"moments": Moments(*state["moments"].double().numpy())})
+        limits = [
+            (self.classes, MAX_CLASSES),
+            (self.columns or [], MAX_COLUMNS),
+            (list(self.named.keys()), MAX_COLUMNS),
+        ]
+        limits += [(self.empty, MAX_COLUMNS), *((values, MAX_CATEGORIES) for values in self.categories.values())]
+        for names, limit in limits:
+            if type(names) is not list or len(names) > limit or not all(type(name) is str for name in names):
+                raise ValueError("a list of names is malformed or too long")
+        if type(self.rows) is not int or self.rows < 1 or not self.categories.keys() <= set(self.columns or ()):
+            raise ValueError("its rows or columns are malformed")
+        moments = np.stack(self.moments)
+        if moments.shape != (3, len(self.numbers)) or not np.isfinite(moments).all() or (moments[::2] < 0).any():
+            raise ValueError("its column statistics are malformed")
+        return self

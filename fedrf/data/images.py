@@ -1,0 +1,98 @@
+"""Images, as a viewer shows them: upright, in RGB, over white, then resized and cropped to a square."""
+
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torchvision.transforms.v2 import functional
+
+from fedrf.data.blocks import Block, Names, Selection
+from fedrf.data.options import BLOCK_BYTES, MAX_PIXELS
+from fedrf.errors import InputError, reading
+
+_SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
+# By default Pillow tries every format it knows on a file, whatever its name, and some of those start other programs.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+
+
+def _fit(images: torch.Tensor, size: int) -> np.ndarray:
+    """The middle square of ``(..., channels, height, width)``. Cropping first bounds the work for a long strip."""
+    square = functional.center_crop(images, [min(images.shape[-2:])])
+    return functional.resize(square, [size, size], antialias=True).numpy()
+
+
+def fit_arrays(images: np.ndarray, white: int, size: int) -> np.ndarray:
+    """Grey, RGB or RGBA arrays, with channels first or last, as uint8 ``(n, 3, size, size)``."""
+    pixels = torch.from_numpy(images.astype(np.float32)) * (255 / white)
+    if pixels.ndim == 3:
+        pixels = pixels[:, None]
+    elif (pixels.shape[-1] in (1, 3, 4) and pixels.shape[-1] <= pixels.shape[1]) or pixels.shape[1] not in (1, 3, 4):
+        pixels = pixels.permute(0, 3, 1, 2)
+    if pixels.shape[1] == 4:
+        pixels = 255 + (pixels[:, :3] - 255) * pixels[:, 3:] / 255
+    return _fit(pixels.round().clamp(0, 255).to(torch.uint8).expand(-1, 3, -1, -1).contiguous(), size)
+
+
+def read_image(path: Path, size: int) -> np.ndarray:
+    """One file as uint8 ``(3, size, size)``. Pillow decodes it, as in torchvision's ``ImageFolder``."""
+    with reading(path, "an image"), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Pillow's own about size and odd metadata: the limit below is stricter.
+        with Image.open(path, formats=_FORMATS) as file:
+            if file.width * file.height > MAX_PIXELS:
+                raise InputError(f"{path} has {file.width} × {file.height} pixels, and the limit is {MAX_PIXELS:,}.")
+            image = ImageOps.exif_transpose(file)
+        if image.mode.startswith("I"):
+            # Pillow's own conversion of 16-bit grey clips at 255.
+            return fit_arrays(np.asarray(image)[None], 65535, size)[0]
+        if image.mode == "F":
+            raise InputError(f"{path} has floating-point pixels of unknown range. Save it with 8 or 16 bits.")
+        if image.has_transparency_data:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        return _fit(functional.pil_to_tensor(image.convert("RGB")), size)
+
+
+def _classes(paths: list[tuple[str, ...]]) -> list[str]:
+    """Each image's class: its first folder, not counting those that all share and those named train or test."""
+    folders = [path[:-1] for path in paths]
+    while all(len(folder) > 1 for folder in folders):
+        first = {folder[0].lower() for folder in folders}
+        if len(first) > 1 and not first <= _SPLITS:
+            break
+        folders = [folder[1:] for folder in folders]
+    return [folder[0] if folder else "" for folder in folders]
+
+
+class ImageFiles:
+    """A folder of image files, or a single one, as a ``DataFile``."""
+
+    def __init__(self, path: Path, files: list[Path]) -> None:
+        self.path, self._files = path, files
+        self._names = [file.relative_to(path if path.is_dir() else path.parent) for file in files]
+        self._classes = np.array(_classes([name.parts for name in self._names]))
+        self.columns: list[str] | None = None
+        self.label = "folder" if any(self._classes) else ""
+        self.ignored: set[str] = set()
+
+    def text_columns(self) -> set[str]:
+        return set()
+
+    def blocks(self, selection: Selection) -> Iterator[Block]:
+        if selection.id:
+            raise InputError(f"{self.path} holds image files, which are named by their paths. Leave out --id.")
+        rows = max(1, BLOCK_BYTES // (3 * selection.image_size**2))
+        for start in range(0, len(self._files), rows):
+            part = slice(start, start + rows)
+
+            def where(row: int, start: int = start) -> str:
+                return str(self._files[start + row])
+
+            files = self._files[part]
+            if selection.decode:
+                images = np.stack([read_image(file, selection.image_size) for file in files])
+            else:
+                images = np.empty((len(files), 0))
+            labels = Names.of(self._classes[part]) if self.label else None
+            yield Block(images, [], labels, [name.as_posix() for name in self._names[part]], where)

@@ -1,0 +1,96 @@
+"""All the files of one client, read as one."""
+
+import hashlib
+from collections.abc import Collection, Iterator
+from functools import cached_property
+from pathlib import Path
+
+from fedrf.data.arrays import ArrayFile
+from fedrf.data.blocks import Block, DataFile, Selection
+from fedrf.data.delimited import DelimitedFile
+from fedrf.data.layout import find_files, kind_of, labels_beside
+from fedrf.data.options import ReadOptions
+from fedrf.data.parquet import ParquetFile
+from fedrf.data.tables import TableFile
+from fedrf.errors import InputError, listing
+
+
+def check_columns(
+    name: object, columns: Collection[str] | None, other: object, wanted: Collection[str] | None, *, exact: bool = True
+) -> None:
+    """Refuse columns that are not those wanted, in any order. None stands for images."""
+    if columns is None or wanted is None:
+        if columns is not wanted:
+            pictures, table = (name, other) if columns is None else (other, name)
+            raise InputError(f"{pictures} has images, but {table} has columns.")
+        return
+    have, want = set(columns), set(wanted)
+    lacking = [column for column in wanted if column not in have]
+    extra = [column for column in columns if column not in want]
+    if not lacking and not (extra and exact):
+        return
+    if all(column.isdigit() for column in have | want) and len(have) != len(want):
+        raise InputError(f"{name} has {len(have):,} columns, but {other} has {len(want):,}.")
+    differences = [f"{verb} {listing(names)}" for verb, names in (("lacks", lacking), ("also has", extra)) if names]
+    way_out = "Columns are matched by name" + (": rename them, or pass --ignore or --label" if exact else "")
+    raise InputError(f"{name} does not have the columns of {other}: it {' and '.join(differences)}. {way_out}.")
+
+
+class Reader:
+    """One file, a folder of shards, or a folder of images. Shards are opened one at a time."""
+
+    def __init__(self, path: Path, options: ReadOptions) -> None:
+        self.path, self.options = path, options
+        self.files, self.notes = find_files(path)
+
+    @property
+    def image_files(self) -> bool:
+        return kind_of(self.files[0]) == "image"
+
+    @cached_property
+    def first(self) -> DataFile:
+        if self.image_files:
+            from fedrf.data.images import ImageFiles  # torchvision takes seconds to import.
+
+            return ImageFiles(self.path, self.files)
+        return self._open(self.files[0])
+
+    def _open(self, path: Path) -> DataFile:
+        if kind_of(path) == "array":
+            return ArrayFile(path, self.options)
+        if kind_of(path) == "parquet":
+            return TableFile(ParquetFile(path, self.options), self.options)
+        return TableFile(DelimitedFile(path, self.options.encoding), self.options)
+
+    def shards(self) -> Iterator[DataFile]:
+        yield self.first
+        if not self.image_files:
+            yield from map(self._open, self.files[1:])
+
+    def blocks(self, selection: Selection, *, owner: object) -> Iterator[tuple[DataFile, Block]]:
+        """Every row, with the file that it comes from. ``owner`` is who wants these columns, for errors."""
+        wanted = None if selection.image_size else [*selection.numbers, *selection.texts]
+        for shard in self.shards():
+            # An array's columns are known by their places alone, so one too many may have shifted them all.
+            check_columns(shard.path, shard.columns, owner, wanted, exact=isinstance(shard, ArrayFile))
+            for block in shard.blocks(selection):
+                yield shard, block
+
+    def _all_files(self) -> list[Path]:
+        return [*self.files, *filter(None, map(labels_beside, self.files))]
+
+    def stamp(self) -> str:
+        """Changes whenever a file is written to, and costs no reading."""
+        status = [(str(file.resolve()), file.stat()) for file in self._all_files()]
+        facts = [(name, file.st_size, file.st_mtime_ns, file.st_ctime_ns) for name, file in status]
+        return hashlib.sha256(ascii(facts).encode()).hexdigest()
+
+    def digest(self) -> str:
+        """Changes only with the files' contents, or the folders that give images their classes."""
+        digest = hashlib.sha256()
+        for file in self._all_files():
+            if self.image_files and self.path.is_dir():
+                digest.update(bytes(file.parent.relative_to(self.path)))
+            with file.open("rb") as stream:
+                digest.update(hashlib.file_digest(stream, "sha256").digest())
+        return digest.hexdigest()

@@ -1,0 +1,185 @@
+"""What all clients agree on: columns, categories and classes, and how a row becomes the model's input."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedrf.data.blocks import Block, Selection, check_width, refuse_cell
+from fedrf.data.cells import natural
+from fedrf.data.description import Description, Moments
+from fedrf.data.options import MAX_CATEGORIES, MAX_CLASSES
+from fedrf.data.reader import check_columns
+from fedrf.errors import InputError, listing, quote
+
+# Rows are stored as float32. A column this many deviations from zero, such as a timestamp, is centred first.
+_FAR = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schema:
+    """The model's input is the columns of numbers, sorted by name, then each text column one-hot.
+
+    Attributes:
+        classes: Class names, in the order of the model's outputs.
+        columns: Column names, in the order of the first client's file; empty for images.
+        categories: The values of each text column. Any other value is all zeros.
+        moments: Of the columns of numbers, pooled.
+        image_size: The side of an image; 0 for columns.
+    """
+
+    classes: list[str]
+    columns: list[str]
+    categories: dict[str, list[str]]
+    moments: Moments
+    image_size: int = 0
+
+    @cached_property
+    def numbers(self) -> list[str]:
+        return sorted((name for name in self.columns if name not in self.categories), key=natural)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of one input to the model."""
+        if self.image_size:
+            return 3, self.image_size, self.image_size
+        return (len(self.numbers) + sum(map(len, self.categories.values())),)
+
+    @cached_property
+    def offset(self) -> np.ndarray:
+        _, mean, variance = self.moments
+        return np.where(mean**2 > _FAR**2 * variance, mean, 0)
+
+    def selection(self, id: str = "") -> Selection:
+        return Selection(self.numbers, list(self.categories), self.image_size, id)
+
+    def encode(self, block: Block, dtype: type = np.float32) -> np.ndarray:
+        """Rows as they are stored: numbers filled in, then each category's number, or -1."""
+        if self.image_size:
+            return block.values
+        values, gaps = block.values, np.isnan(block.values)
+        if gaps.any():
+            for row, place in np.argwhere(gaps & (self.moments.count == 0))[:1]:
+                problem = "the value is missing, and no mean of this column is known to fill it with"
+                refuse_cell(block.where(row), self.numbers[place], problem, "Fill it in, or pass --ignore")
+            values = np.where(gaps, self.moments.mean, values)
+        encoded = np.empty((len(values), len(self.columns)), dtype)
+        encoded[:, : len(self.numbers)] = values - self.offset if self.offset.any() else values
+        for place, (known, names) in enumerate(zip(self.categories.values(), block.texts, strict=True)):
+            encoded[:, len(self.numbers) + place] = names.look_up({name: i for i, name in enumerate(known)}, -1)
+        return encoded
+
+    def expand(self, encoded: Tensor) -> Tensor:
+        """Stored rows as the model's input. One-hot columns are made batch by batch, since they can be many."""
+        if not self.categories:
+            return encoded
+        numbers, codes = encoded[:, : len(self.numbers)], encoded[:, len(self.numbers) :]
+        ranges = (torch.arange(len(known), device=codes.device) for known in self.categories.values())
+        return torch.cat([numbers, *(codes[:, [place]] == known for place, known in enumerate(ranges))], dim=1)
+
+    def unseen(self, block: Block) -> dict[str, set[str]]:
+        """The values in these rows that are not among a column's categories."""
+        pairs = zip(self.categories.items(), block.texts, strict=True)
+        return {name: new for (name, known), names in pairs if (new := set(names.distinct) - {"", *known})}
+
+    def state(self) -> dict[str, Any]:
+        plain = {name: getattr(self, name) for name in ("classes", "columns", "categories", "image_size")}
+        return plain | {"moments": self.moments.tensor()}
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> "Schema":
+        return cls(**state | {"moments": Moments(*state["moments"].numpy())})
+
+
+def merge(descriptions: Mapping[str, Description], image_size: int) -> tuple[Schema, list[str]]:
+    """One schema for these clients, and warnings. The columns that most of them have are the right ones."""
+    layouts = {name: frozenset(description.columns or ()) for name, description in descriptions.items()}
+    votes = Counter(layouts.values())
+    first = max(layouts, key=lambda name: votes[layouts[name]])
+    reference = descriptions[first]
+    named = {pair for description in descriptions.values() for pair in description.named.items()}
+    if unknown := sorted(name for name, _ in named if (name, True) not in named):
+        raise InputError(f"--ignore or --categorical names {listing(unknown)}, but no client has such a column.")
+    for name, description in descriptions.items():
+        check_columns(name, description.columns, first, reference.columns)
+    categories = _merge_categories(descriptions)
+    columns = reference.columns or []
+    numbers = [name for name in reference.numbers if name not in categories]
+
+    def moments(description: Description) -> Moments:
+        # A text column that is empty at one site counts as numbers there.
+        shared = [name not in categories for name in description.numbers]
+        return Moments(*np.stack(description.moments)[:, np.array(shared, dtype=bool)])
+
+    pooled = reduce(Moments.merge, map(moments, descriptions.values()), Moments.of(np.empty((0, len(numbers)))))
+    classes = {name: set(description.classes) for name, description in descriptions.items() if description.classes}
+    schema = Schema(
+        classes=sorted(set().union(*classes.values()), key=natural),
+        columns=columns,
+        categories=categories,
+        moments=pooled,
+        image_size=0 if columns else image_size,
+    )
+    check_width("With one column for each category, the data", schema.shape[0])
+    if len(schema.classes) > MAX_CLASSES:
+        raise InputError(f"The sources have {len(schema.classes):,} classes, and the limit is {MAX_CLASSES:,}.")
+    notes = _class_notes(classes)
+    for column, values in categories.items():
+        notes += [f"Column {quote(column)}: {listing(group)} are taken as different." for group in _alike(values)[:1]]
+    return schema, notes
+
+
+def _merge_categories(descriptions: Mapping[str, Description]) -> dict[str, list[str]]:
+    texts = {column: name for name, description in descriptions.items() for column in description.categories}
+    merged = {}
+    for column in sorted(texts, key=natural):
+        values: set[str] = set()
+        for name, description in descriptions.items():
+            if column not in description.categories and column not in description.empty:
+                raise InputError(
+                    f"Column {quote(column)} holds numbers at {name}, but text at {texts[column]}. "
+                    "Mend the text, or pass --categorical to read both as categories."
+                )
+            values.update(description.categories.get(column, ()))
+        if len(values) > MAX_CATEGORIES:
+            raise InputError(
+                f"Column {quote(column)} has {len(values):,} categories in all, and the limit is {MAX_CATEGORIES:,}. "
+                "Leave it out with --ignore."
+            )
+        merged[column] = sorted(values, key=natural)
+    return merged
+
+
+def _alike(names: Collection[str]) -> list[list[str]]:
+    """Groups of names that differ only in case, in what parts their words, or in leading zeros."""
+    groups = defaultdict(list)
+    for name in sorted(names):
+        groups[name.lstrip("0") if name.isdigit() else name.casefold().replace("_", "").replace(" ", "")].append(name)
+    return [group for group in groups.values() if len(group) > 1]
+
+
+def shifted(classes: Collection[str], others: Collection[str]) -> bool:
+    """Whether one set of classes counts from 0 where the other counts from 1."""
+    counts = [{str(number + start) for number in range(len(classes))} for start in (0, 1)]
+    return len(classes) > 1 and [set(classes), set(others)] in (counts, counts[::-1])
+
+
+def _class_notes(classes: Mapping[str, set[str]]) -> list[str]:
+    notes = []
+    for group in _alike(set().union(*classes.values())):
+        if not any(own.issuperset(group) for own in classes.values()):
+            places = (f"{quote(name)} at {next(c for c, own in classes.items() if name in own)}" for name in group)
+            raise InputError(f"The classes {' and '.join(places)} differ only in spelling. Give them one name.")
+        notes.append(f"The classes {listing(group)} are taken as different.")
+    distinct = {frozenset(own): name for name, own in classes.items()}
+    for one, other in combinations(distinct, 2):
+        if len(one) == len(other) and shifted(one, other):
+            low, high = (distinct[own] for own in ((one, other) if "0" in one else (other, one)))
+            return [*notes, f"{low} numbers its classes from 0 and {high} from 1. They are matched by value."]
+    return notes

@@ -1,0 +1,198 @@
+"""The first pass over a client's files: it checks every value, and gathers what the schema is made from."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from fedrf.data.blocks import LABEL_NAMES, Block, Names, Selection, refuse_cell
+from fedrf.data.cells import is_missing, looks_numeric, mostly_numbers, natural
+from fedrf.data.description import Description, Moments
+from fedrf.data.options import MAX_CATEGORIES, MAX_CLASSES
+from fedrf.data.reader import Reader, check_columns
+from fedrf.errors import InputError, listing, quote
+
+_FEW = 20  # Fewer rows than this may all differ, or rise in order, by chance.
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What the pass found. Only the description leaves the site.
+
+    Attributes:
+        labels: Rows by class name, less those without a label.
+        label: The column that held them.
+        notes: Warnings for the user.
+    """
+
+    description: Description
+    labels: dict[str, int]
+    label: str
+    notes: list[str]
+
+
+class _Tally:
+    """Rows by name in one column, and a way to find the first row that may hold a missing value."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[str] = Counter()
+        self.places: dict[str, Callable[[], str]] = {}
+
+    def add(self, names: Names, where: Callable[[int], str]) -> None:
+        for name, count in zip(names.distinct, np.bincount(names.codes).tolist(), strict=True):
+            if name not in self.counts and is_missing(name):
+                self.places[name] = partial(where, names.first(name))
+            self.counts[name] += count
+
+
+class _NumbersAfterAll(Exception):
+    """Columns whose first rows were empty or text have turned out to hold numbers."""
+
+
+def survey(reader: Reader, *, labels: str) -> Survey:
+    """Read every row. ``labels`` is "required" of a source, "optional" for the target, or "unused"."""
+    columns = reader.first.columns
+    if columns == []:
+        raise InputError(f"{reader.first.path} has no columns besides the label and those ignored.")
+    texts = reader.first.text_columns() | (set(reader.options.categorical) & set(columns or ()))
+    while True:
+        try:
+            return _Pass(reader, texts, labels).run()
+        except _NumbersAfterAll as found:
+            texts -= set(found.args)
+
+
+class _Pass:
+    def __init__(self, reader: Reader, texts: set[str], labels: str) -> None:
+        self.reader, self.options, self.role = reader, reader.options, labels
+        self.columns = reader.first.columns
+        self.numbers = sorted(set(self.columns or ()) - texts, key=natural)
+        self.texts = {name: _Tally() for name in sorted(texts, key=natural)}
+        self.labels = _Tally()
+        self.moments = Moments.of(np.empty((0, len(self.numbers))))
+        self.rows = 0
+        self.notes = list(reader.notes)
+        # Columns that have so far held whole numbers in rising order, with the last of them.
+        self.rising = dict.fromkeys(range(len(self.numbers)), -np.inf)
+
+    def run(self) -> Survey:
+        first, present = self.reader.first, set(self.texts)
+        selection = Selection(self.numbers, list(self.texts), image_size=32, decode=False)
+        for shard in self.reader.shards():
+            check_columns(shard.path, shard.columns, first.path, self.columns)
+            if self.role == "required" and not shard.label:
+                raise InputError(self._no_labels(shard.path, shard.columns))
+            present |= shard.ignored
+            for block in shard.blocks(selection):
+                self._add(block)
+        if not self.rows:
+            raise InputError(f"{self.reader.path} has no rows.")
+        self._check_texts()
+        self._check_numbers()
+        labels = self._check_labels()
+        description = Description(
+            rows=sum(labels.values()) if self.role == "required" else self.rows,
+            columns=self.columns,
+            categories={name: sorted(set(tally.counts) - {""}) for name, tally in self.texts.items()},
+            classes=sorted(labels) if self.role == "required" else [],
+            named={name: name in present for name in self.options.ignore + self.options.categorical},
+            empty=[name for name, count in zip(self.numbers, self.moments.count, strict=True) if not count],
+            moments=self.moments,
+        )
+        return Survey(description, labels, first.label, self.notes)
+
+    def _no_labels(self, path: object, columns: list[str] | None) -> str:
+        start = f"{path} is a source, and needs labels, but"
+        if self.reader.image_files:
+            return f"{start} its images are not in one folder per class."
+        if str(path).lower().endswith(".npy"):
+            return f"{start} none are beside it. Save NAME.npy with NAME_labels.npy, or give --label a column's number."
+        wanted = quote(self.options.label) if self.options.label else listing(LABEL_NAMES)
+        held = f" Its columns are {listing(columns)}." if columns and not columns[-1].isdigit() else ""
+        return f"{start} has no column or array named {wanted}. Name it with --label.{held}"
+
+    def _add(self, block: Block) -> None:
+        self.rows += len(block.values)
+        if block.labels is not None and self.role != "unused":
+            self.labels.add(block.labels, block.where)
+            if len(self.labels.counts) > MAX_CLASSES:
+                raise InputError(
+                    f"{self.reader.path}: {quote(self.reader.first.label)} has more than the limit of {MAX_CLASSES:,} "
+                    "classes. Name the column of classes with --label."
+                )
+        for (name, tally), names in zip(self.texts.items(), block.texts, strict=True):
+            tally.add(names, block.where)
+            if len(tally.counts) > MAX_CATEGORIES:
+                self._check_kinds()
+                raise InputError(
+                    f"{self.reader.path}, column {quote(name)}: more than the limit of {MAX_CATEGORIES:,} categories. "
+                    "If these are ids, dates or free text, leave the column out with --ignore."
+                )
+        self.moments = self.moments.merge(Moments.of(block.values))
+        if self.rising:
+            places = list(self.rising)
+            values = block.values[:, places]
+            steps = np.diff(values, axis=0, prepend=[list(self.rising.values())])
+            still = (steps > 0).all(axis=0) & (values % 1 == 0).all(axis=0)
+            self.rising = {place: last for place, last, keep in zip(places, values[-1], still, strict=True) if keep}
+
+    def _check_kinds(self) -> None:
+        guessed = {name: tally for name, tally in self.texts.items() if name not in self.options.categorical}
+        if numbers := [name for name, tally in guessed.items() if mostly_numbers(tally.counts) is not False]:
+            raise _NumbersAfterAll(*numbers)
+
+    def _check_texts(self) -> None:
+        self._check_kinds()
+        for name, tally in self.texts.items():
+            if len(tally.counts) >= max(_FEW, 0.9 * self.rows) and name not in self.options.categorical:
+                raise InputError(
+                    f"{self.reader.path}, column {quote(name)}: nearly every row has a text of its own, such as "
+                    f"{quote(next(iter(tally.counts)))}. Leave the column out with --ignore, or pass --categorical."
+                )
+            if "" in tally.counts:
+                if not self.options.fills:
+                    refuse_cell(tally.places[""](), name, "the value is missing")
+                self.notes.append(f"{self.reader.path}: {tally.counts['']:,} rows have no category in {quote(name)}.")
+
+    def _check_numbers(self) -> None:
+        filled = self.rows - self.moments.count
+        if filled.any():
+            names = [self.numbers[place] for place in np.argsort(-filled, kind="stable") if filled[place]]
+            self.notes.append(
+                f"{self.reader.path}: filled in {int(filled.sum()):,} values that were missing or not numbers, in "
+                f"{listing(names)}; at most {int(filled.max()):,} of {self.rows:,} in one column."
+            )
+        if self.rising and self.rows >= _FEW:
+            self.notes.append(
+                f"{self.reader.path}: {listing(self.numbers[place] for place in self.rising)} rises from row to row, "
+                "like an id, and is used as a feature. To leave it out, pass --ignore."
+            )
+
+    def _check_labels(self) -> dict[str, int]:
+        counts, label = self.labels.counts, self.reader.first.label
+        # Among numbers, NA is a gap. Among words, it may be North America.
+        words = mostly_numbers(counts) is False
+        gaps = [name for name in self.labels.places if not words or name.lower() in ("", "nan", "?", "n/a", "#n/a")]
+        labels = {name: count for name, count in counts.items() if name not in gaps}
+        if self.role != "required":
+            return labels
+        if not labels:
+            raise InputError(f"{self.reader.path} is a source, and needs labels, but {quote(label)} is empty.")
+        if gaps and not self.options.fills:
+            place = self.labels.places[gaps[0]]()
+            problem = "the label is missing" + (f" ({quote(gaps[0])})" if gaps[0] else "")
+            way_out = "Fill it in, or pass --missing mean, which leaves such rows out"
+            if self.reader.image_files:
+                raise InputError(f"{place} is in no class's folder. Move it into one.")
+            refuse_cell(place, label, problem, way_out)
+        if gaps:
+            self.notes.append(f"{self.reader.path}: left out {self.rows - sum(labels.values()):,} rows with no label.")
+        fractions = sum(looks_numeric(name) and "." in name for name in labels)
+        if (fractions >= _FEW and 4 * len(labels) > self.rows) or len(labels) == self.rows >= 5 * _FEW:
+            raise InputError(
+                f"{self.reader.path}: {quote(label)} holds measurements or ids, such as {listing(labels, 3)}. "
+                "fedrf predicts classes: name their column with --label."
+            )
+        return labels
