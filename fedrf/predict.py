@@ -1,0 +1,176 @@
+"""A trained model with its preprocessing: saving it, loading it, and predicting for files."""
+
+import csv
+import logging
+import os
+import re
+from collections import defaultdict
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, TextIO
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedrf import storage
+from fedrf.config import Config
+from fedrf.data.blocks import Block
+from fedrf.data.client_data import unseen_notes
+from fedrf.data.layout import CHECKPOINT
+from fedrf.data.options import ReadOptions
+from fedrf.data.parquet import ParquetFile
+from fedrf.data.reader import Reader, check_columns
+from fedrf.data.schema import Schema
+from fedrf.data.tables import TableFile
+from fedrf.errors import InputError, listing, reading
+from fedrf.model import Model, build_model
+from fedrf.run_folder import MODEL
+from fedrf.scoring import rows_per_batch
+
+logger = logging.getLogger("fedrf")
+
+
+class Classifier(nn.Module):
+    """The target's model with its preprocessing: raw samples in, class logits ``(n, classes)`` out.
+
+    It takes a tensor or array ``(n, columns)`` in the order of ``columns``, or a pandas ``DataFrame``, whose columns
+    are matched by name. A model of images takes ``(n, height, width)``, or 1, 3 or 4 channels first or last, at any
+    size: ``uint8``, or floats from 0 to 1.
+
+    Attributes:
+        classes: The class names, in the order of the logits.
+        columns: The names of the input's columns; empty for images.
+        network: The model alone.
+    """
+
+    order: Tensor
+    offset: Tensor
+    fill: Tensor
+
+    def __init__(self, network: Model, schema: Schema, options: ReadOptions) -> None:
+        super().__init__()
+        self.network, self._schema = network, schema
+        self.classes, self.columns = list(schema.classes), list(schema.columns)
+        # No column is to be guessed as the label now: those that the model takes are known by name.
+        self._options = replace(options, label=options.label or "\0")
+        places = {name: place for place, name in enumerate(schema.columns)}
+        self.register_buffer("order", torch.tensor([places[name] for name in schema.numbers], dtype=torch.int64))
+        self.register_buffer("offset", torch.tensor(schema.offset))
+        self.register_buffer("fill", torch.tensor(schema.moments.mean))
+
+    def forward(self, samples: Any) -> Tensor:
+        return self.network(self._prepare(samples))
+
+    def features(self, samples: Any) -> Tensor:
+        """The unit-norm features that the classifier sees."""
+        return self.network.features(self._prepare(samples))
+
+    def _prepare(self, samples: Any) -> Tensor:
+        if hasattr(samples, "to_parquet"):
+            return self._from_frame(samples)
+        x = samples if isinstance(samples, Tensor) else torch.tensor(np.ascontiguousarray(samples))
+        if self._schema.image_size:
+            return self._from_images(x).to(self.order.device)
+        if self._schema.categories:
+            raise InputError(f"The model takes text in {listing(self._schema.categories)}: pass a pandas DataFrame.")
+        if x.ndim != 2 or x.shape[1] != len(self.columns):
+            raise InputError(f"The model takes rows of shape (n, {len(self.columns)}), not {tuple(x.shape)}.")
+        x = x.to(self.order.device)[:, self.order]
+        if self._options.fills:
+            x = torch.where(x.isfinite(), x, self.fill)
+        return (x - self.offset).float()
+
+    def _from_images(self, images: Tensor) -> Tensor:
+        from fedrf.data.images import fit_arrays  # torchvision takes seconds to import.
+
+        if images.ndim != 3 and (images.ndim != 4 or not {images.shape[1], images.shape[3]} & {1, 3, 4}):
+            raise InputError(f"The model takes a batch of images with 1, 3 or 4 channels, not {tuple(images.shape)}.")
+        white = 1 if images.is_floating_point() else 255
+        if not ((images >= -0.01) & (images.float() <= white + 0.01)).all():
+            raise InputError("Pixels must be whole numbers from 0 to 255, or floats from 0 to 1.")
+        return torch.from_numpy(fit_arrays(images.detach().float().cpu().numpy(), white, self._schema.image_size))
+
+    def _from_frame(self, frame: Any) -> Tensor:
+        """By way of Parquet, so that a data frame is read exactly as a file is."""
+        name = Path("The data frame")
+        frame = frame.rename(columns=str)
+        with reading(name, "a table"):
+            content = frame.to_parquet(index=False)
+        table = TableFile(ParquetFile(name, self._options, content), self._options)
+        check_columns(name, table.columns, "the model", self.columns or None, exact=False)
+        inputs = [self._inputs(block) for block in table.blocks(self._schema.selection())]
+        return torch.cat(inputs) if inputs else torch.empty(0, *self._schema.shape, device=self.order.device)
+
+    def _inputs(self, block: Block) -> Tensor:
+        return self._schema.expand(torch.from_numpy(self._schema.encode(block)).to(self.order.device))
+
+    @torch.no_grad()
+    def _probabilities(self, block: Block) -> np.ndarray:
+        parts = torch.from_numpy(self._schema.encode(block)).split(rows_per_batch(self._schema.shape))
+        logits = [self.network(self._schema.expand(part.to(self.order.device))) for part in parts]
+        return torch.cat(logits).softmax(1).cpu().numpy()
+
+
+def save_model(out: Path, model: Model, config: Config, schema: Schema, options: ReadOptions) -> None:
+    kept = {name: getattr(options, name) for name in ("label", "ignore", "missing")}
+    state = {"config": asdict(config), "schema": schema.state(), "options": kept, "weights": model.state_dict()}
+    storage.save(out / MODEL, "model", state)
+
+
+def load(folder: str | os.PathLike[str]) -> Classifier:
+    """The model that ``fedrf train`` wrote to ``folder``, on the CPU and in evaluation mode.
+
+    ``model(samples)`` gives logits, and ``model.classes`` their names. Nothing is downloaded or unpickled.
+    """
+    path = Path(folder) if Path(folder).is_file() else Path(folder) / MODEL
+    if not path.exists():
+        unfinished = " Its run is unfinished: repeat the command with --resume." * (path.parent / CHECKPOINT).exists()
+        raise InputError(f"{folder} holds no trained model.{unfinished}")
+    state = storage.load(path, "model")
+    with reading(path, "a fedrf model"):
+        schema = Schema.from_state(state["schema"])
+        network = build_model(schema.shape, len(schema.classes), Config(**state["config"]), pretrained=False)
+        network.load_state_dict(state["weights"])
+        return Classifier(network, schema, ReadOptions(**state["options"])).eval()
+
+
+def _as_text(cell: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula, unless an apostrophe precedes it."""
+    is_formula = cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r"))
+    return f"'{cell}" if is_formula and not re.fullmatch(r"[+-]\d*\.?\d+", cell) else cell
+
+
+def write_predictions(model: Classifier, path: Path, output: TextIO, *, id: str = "", **options: Any) -> int:
+    """Write a CSV line for each row of ``path``, and return their number. ``options`` are ``ReadOptions``."""
+    options["ignore"] = (*model._options.ignore, *options.get("ignore", ()))
+    reader, schema = Reader(path, replace(model._options, **options)), model._schema
+    keys = [id] if id else ["file"] if reader.image_files else ["file", "row"] if path.is_dir() else ["row"]
+    header = [*map(_as_text, keys), "class", *(f"p_{name}" for name in model.classes)]
+    classes = [_as_text(name) for name in model.classes]
+    writer = csv.writer(output, lineterminator="\n")
+    written: dict[Path, int] = defaultdict(int)
+    unseen: dict[str, set[str]] = defaultdict(set)
+    filled = 0
+    for shard, block in reader.blocks(schema.selection(id), owner="the model"):
+        probabilities = model._probabilities(block)
+        if not written:
+            writer.writerow(header)
+        start = written[shard.path]
+        written[shard.path] += len(probabilities)
+        if block.ids is not None:
+            names: Any = ([_as_text(name)] for name in block.ids)
+        else:
+            file = [_as_text(shard.path.relative_to(path).as_posix())] if path.is_dir() else []
+            names = ([*file, row] for row in range(start, written[shard.path]))
+        rows = zip(names, probabilities.argmax(1).tolist(), probabilities.tolist(), strict=True)
+        writer.writerows([*name, classes[best], *(f"{share:.7g}" for share in shares)] for name, best, shares in rows)
+        filled += 0 if schema.image_size else int(np.isnan(block.values).sum())
+        for column, values in schema.unseen(block).items():
+            unseen[column].update(sorted(values)[: max(0, 1000 - len(unseen[column]))])
+    if not written:
+        raise InputError(f"{path} has no rows.")
+    filling = [f"{path}: filled in {filled:,} values that were missing or not numbers."] if filled else []
+    for note in (*reader.notes, *filling, *unseen_notes(path, unseen)):
+        logger.warning("%s", note)
+    return sum(written.values())

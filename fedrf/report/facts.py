@@ -1,0 +1,58 @@
+"""A run's result in a few lines of text, for the terminal and the top of the report."""
+
+from collections.abc import Iterable
+from typing import Any
+
+_MOST_NAMES = 6
+
+
+def bytes_text(size: float) -> str:
+    for unit in ("B", "kB", "MB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:,.1f} GB"
+
+
+def _scores_text(scores: dict[str, Any]) -> str:
+    auroc = "" if scores["auroc"] is None else f", AUROC {scores['auroc']:.3f}"
+    return f"{scores['accuracy']:.1f}% (balanced {scores['balanced_accuracy']:.1f}%{auroc}) on {scores['rows']:,} rows"
+
+
+def _few(items: Iterable[str]) -> str:
+    items = list(items)
+    return ", ".join(items[:_MOST_NAMES]) + (f" and {len(items) - _MOST_NAMES:,} more" * (len(items) > _MOST_NAMES))
+
+
+def _input_text(result: dict[str, Any]) -> str:
+    shape, numbers, categories = (result["input"][key] for key in ("shape", "numbers", "categories"))
+    if len(shape) > 1:
+        return f"images at {shape[1]} × {shape[2]}"
+    texts = _few(f"{name} ({count})" for name, count in categories.items())
+    return f"{numbers:,} columns of numbers" + (f", categories in {texts}" if texts else "")
+
+
+def facts_of(result: dict[str, Any]) -> dict[str, str]:
+    """Headings with their text. What a run did not measure is left out."""
+    traffic, scores = result["traffic"], result["target_scores"]
+    facts = {
+        "Run": f"{result['method']} to {result['target']}, {result['rounds']:,} rounds, back end {result['backend']}",
+        "Data": f"{sum(result['rows'].values()):,} rows at {len(result['rows']):,} clients, "
+        f"{len(result['classes']):,} classes, {_input_text(result)}",
+        "Target accuracy": _scores_text(scores) if scores else "unknown: the target has no labels to score",
+    }
+    if result.get("holdout"):
+        facts["Sources, held out"] = _scores_text(result["holdout"])
+    if before := result.get("distances_before"):
+        after = result.get("distances") or {}
+        facts["MMD to the target"] = _few(
+            f"{name} {before[name]:.3f}" + (f" → {after[name]:.3f}" if name in after else "")
+            for name in sorted(before, key=before.get, reverse=True)
+        )
+    if mix := result.get("target_mix"):
+        shares = sorted(zip(mix, result["classes"], strict=True), key=lambda pair: -pair[0])
+        facts["Estimated class mix"] = _few(f"{name}: {share:.0%}" for share, name in shares)
+    if result.get("changed_predictions") is not None:
+        facts["Adaptation changed"] = f"{result['changed_predictions']:.1%} of the target's predictions"
+    kinds = ", ".join(f"{kind} {bytes_text(size)}" for kind, size in traffic.items() if size)
+    return facts | {"Sent": f"{bytes_text(sum(traffic.values()))} ({kinds})"}

@@ -1,0 +1,92 @@
+"""report.html: one page that needs no network and runs no script.
+
+It shows the target's own rows and what the messages carried, and nothing else of any source.
+"""
+
+import base64
+from collections.abc import Sequence
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from fedrf.report import figures
+from fedrf.report.facts import bytes_text, facts_of
+from fedrf.rows import Batch
+
+MOST_ROWS = 30  # Of classes or clients in a table. result.json has them all.
+
+
+def _image(svg: str) -> str:
+    """As the source of an <img>, where nothing in it can act on the page."""
+    return "data:image/svg+xml;base64," + base64.b64encode(svg.encode()).decode()
+
+
+def _largest(sizes: Any) -> list[int]:
+    """The places of the largest entries, in their own order."""
+    return sorted(np.argsort(-np.asarray(sizes), kind="stable")[:MOST_ROWS].tolist())
+
+
+def _class_mix(result: dict[str, Any], after: Batch) -> list[dict[str, Any]]:
+    predicted = np.bincount(np.asarray(after.y), minlength=len(result["classes"]))
+    columns = {
+        "Sources": result.get("source_mix"),
+        "Target, estimated from sketches": result.get("target_mix"),
+        "Target, as predicted": predicted / predicted.sum(),
+    }
+    shares = {title: mix for title, mix in columns.items() if mix is not None}
+    return [
+        {"name": result["classes"][place], "shares": {title: float(mix[place]) for title, mix in shares.items()}}
+        for place in _largest(np.max(list(shares.values()), axis=0))
+    ]
+
+
+def _grid(names: Sequence[str], cells: np.ndarray, shades: np.ndarray, sizes: Any) -> dict[str, Any]:
+    shown = _largest(sizes)
+    rows = [[(cells[row, column].item(), float(shades[row, column])) for column in shown] for row in shown]
+    return {"names": [names[place] for place in shown], "rows": rows, "left_out": len(names) - len(shown)}
+
+
+def _confusion(result: dict[str, Any]) -> dict[str, Any] | None:
+    if not result["target_scores"]:
+        return None
+    counts = np.array(result["target_scores"]["confusion"])
+    totals = counts.sum(axis=1, keepdims=True)
+    return _grid(result["classes"], counts, counts / np.maximum(totals, 1), totals[:, 0] + counts.sum(axis=0))
+
+
+def _pairwise(result: dict[str, Any]) -> dict[str, Any] | None:
+    if not (pairs := result.get("pairwise_distances")):
+        return None
+    distances = np.array(pairs["mmd"], dtype=float).clip(min=0)
+    return _grid(pairs["clients"], distances, distances / max(distances.max(), 1e-12), distances.sum(axis=1))
+
+
+def _distances(result: dict[str, Any]) -> list[dict[str, Any]]:
+    before, after = result.get("distances_before") or {}, result.get("distances") or {}
+    names = sorted(before.keys() | after.keys(), key=lambda name: (-before.get(name, 0), name))
+    return [{"name": name, "before": before.get(name), "after": after.get(name)} for name in names[:MOST_ROWS]]
+
+
+def render(result: dict[str, Any], history: Sequence[dict[str, Any]], before: Batch, after: Batch) -> str:
+    """The page for ``result``, as in result.json. ``before`` and ``after`` hold features and predicted classes."""
+    adapted = result["method"] != "source-only"
+    views = {"Before adaptation": before, "After adaptation": after} if adapted else {"Without adaptation": after}
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("fedrf.report", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["bytes"] = bytes_text
+    return environment.get_template("report.html.jinja").render(
+        result=result,
+        facts=facts_of(result),
+        curves=_image(figures.curves(history)),
+        features=_image(figures.features(views, result["classes"])),
+        distances=_distances(result),
+        pairwise=_pairwise(result),
+        class_mix=_class_mix(result, after),
+        confusion=_confusion(result),
+    )
