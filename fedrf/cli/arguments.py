@@ -1,0 +1,195 @@
+"""Commands and flags, and the TOML file that can stand in for the flags."""
+
+import argparse
+import difflib
+import sys
+import tomllib
+from collections.abc import Collection, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, NoReturn
+
+from fedrf.config import Config
+from fedrf.data.options import ReadOptions
+from fedrf.errors import InputError, quote, reading
+
+_EXAMPLES = {
+    "demo": "fedrf demo",
+    "train": "fedrf train clinics/ --target north --label diagnosis --ignore patient_id --out runs/north",
+    "predict": "fedrf predict runs/north new_patients.csv --id patient_id --out predictions.csv",
+    "sketch": "fedrf sketch ours.parquet --like theirs.sketch --out ours.sketch",
+    "mmd": "fedrf mmd january.csv february.csv --json",
+    "info": "fedrf info",
+}
+_INPUT = "a CSV, TSV, Parquet, .npy, .npz, .mat or safetensors file, a folder of them, or a folder of images"
+
+
+class _Parser(argparse.ArgumentParser):
+    """It keeps its flags by name, for the TOML file, and reports an error in one line."""
+
+    def __init__(self, **options: Any) -> None:
+        self.flags: dict[str, argparse.Action] = {}
+        super().__init__(formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False, **options)
+
+    def flag(self, name: str, help: str, group: Any = None, **options: Any) -> None:
+        """A flag that is absent from the arguments unless it is given."""
+        add = (group or self).add_argument
+        self.flags[name] = add(f"--{name}", help=help.replace("%", "%%"), default=argparse.SUPPRESS, **options)
+
+    def settings(self, title: str, kind: type, only: Collection[str] = ()) -> None:
+        """A flag for each field of a dataclass."""
+        group = self.add_argument_group(title)
+        for setting in fields(kind):
+            if only and setting.name not in only:
+                continue
+            default, help = setting.default, setting.metadata["help"]
+            if isinstance(default, bool):
+                options: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
+            elif isinstance(default, tuple):
+                options = {"action": "extend", "nargs": "+", "metavar": "NAME"}
+            else:
+                help += f" (default: {default})" if default != "" else ""
+                choices = setting.metadata.get("choices")
+                metavar = None if choices else {int: "N", float: "X"}.get(type(default), "NAME")
+                options = {"type": type(default), "choices": choices, "metavar": metavar}
+            self.flag(setting.name.replace("_", "-"), help, group, **options)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message}. See {self.prog} --help.\n")
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        from fedrf.cli.about import version_of
+
+        print(f"fedrf {version_of('fedrf')}")
+        parser.exit()
+
+
+def _build() -> tuple[_Parser, dict[str, _Parser]]:
+    root = _Parser(
+        prog="fedrf",
+        description="Federated domain adaptation with random-feature MMD.",
+        epilog="examples:\n  " + "\n  ".join(_EXAMPLES.values()),
+    )
+    root.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    subparsers = root.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    commands: dict[str, _Parser] = {}
+
+    def command(name: str, module: str, help: str) -> _Parser:
+        description = f"{help[0].upper()}{help[1:]}."
+        parser = subparsers.add_parser(
+            name, help=help, description=description, epilog=f"example:\n  {_EXAMPLES[name]}"
+        )
+        parser.set_defaults(module=module)
+        if name not in ("demo", "info"):
+            parser.add_argument(
+                "--config", type=Path, metavar="FILE", help="a TOML file of flags; those given here win"
+            )
+        commands[name] = parser
+        return parser
+
+    demo = command("demo", "training", "adapt among four clients that hold distorted digits; needs no download")
+    demo.flag("out", "keep the data and both runs in this folder", type=Path, metavar="DIR")
+
+    train = command("train", "training", "train on the sources' labels, and adapt to the target")
+    train.add_argument("data", type=Path, metavar="DATA", help="a folder with one file or folder per client")
+    train.flag("target", "the client to adapt to; it needs no labels (required)", metavar="NAME")
+    train.flag("out", "the folder for the model, the report and the checkpoint (required)", type=Path, metavar="DIR")
+    train.flag("resume", "go on from the checkpoint in DIR", action="store_true")
+    train.flag("overwrite", "replace the run in DIR", action="store_true")
+    train.flag("checkpoint-seconds", "time between checkpoints (default: 10)", type=float, metavar="X")
+    train.flag("cache", "keep prepared rows and a backbone's features here, for later runs", type=Path, metavar="DIR")
+    train.flag("quiet", "show no progress bar", action="store_true")
+    train.settings("reading the data", ReadOptions)
+    train.settings("training", Config)
+
+    predict = command("predict", "prediction", "write each row's class and probabilities as CSV")
+    predict.add_argument("run", type=Path, metavar="DIR", help="the folder that fedrf train wrote")
+    predict.add_argument("input", type=Path, metavar="INPUT", help=_INPUT)
+    predict.flag("out", "write here rather than to standard output", type=Path, metavar="FILE")
+    predict.flag("overwrite", "replace FILE", action="store_true")
+    predict.flag("id", "the column that names the rows (default: their numbers, from 0)", metavar="NAME")
+    predict.settings("reading the data", ReadOptions, ("ignore", "missing", "decimal", "encoding"))
+    predict.settings("computing", Config, ("device",))
+
+    sketch = command("sketch", "distances", "reduce a data set to a small file that can be compared with others")
+    sketch.add_argument("input", type=Path, metavar="INPUT", help=_INPUT)
+    sketch.flag("out", "the file to write (required)", type=Path, metavar="FILE")
+    sketch.flag("overwrite", "replace FILE", action="store_true")
+    sketch.flag("like", "take frequencies, columns and scaling from this sketch", type=Path, metavar="FILE")
+    sketch.flag("epsilon", "make the sketch (ε, δ)-differentially private; needs --delta", type=float, metavar="X")
+    sketch.flag("delta", "δ, well below one over the number of rows", type=float, metavar="X")
+
+    mmd = command("mmd", "distances", "measure the distance between two data sets, with a p-value, or two sketches")
+    mmd.add_argument("a", type=Path, metavar="A", help=f"a sketch, or {_INPUT}")
+    mmd.add_argument("b", type=Path, metavar="B", help="another")
+    mmd.flag("json", "print JSON", action="store_true")
+    mmd.flag("permutations", "for the p-value (default: 999)", type=int, metavar="N")
+
+    for parser in (sketch, mmd):
+        group = parser.add_argument_group("the kernel")
+        parser.flag(
+            "bandwidth", "σ of the Gaussian kernel (default: the median distance)", group, type=float, metavar="X"
+        )
+        scaling = "standardise each column (default: standard, but none with --bandwidth)"
+        parser.flag("scaling", scaling, group, choices=("standard", "none"))
+        parser.flag("num-frequencies", "N: a sketch holds 2N numbers (default: 1024)", group, type=int, metavar="N")
+        parser.flag("seed", "of the frequencies (default: 0)", group, type=int, metavar="N")
+        parser.settings("reading the data", ReadOptions)
+
+    command("info", "about", "say which back end runs here, and why")
+    return root, commands
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    root, commands = _build()
+    if not (sys.argv[1:] if argv is None else argv):
+        root.print_help()
+        root.exit(2)
+    arguments = root.parse_args(argv)
+    parser = commands[arguments.command]
+    if getattr(arguments, "config", None):
+        arguments = argparse.Namespace(**_read_toml(arguments.config, parser) | vars(arguments))
+    required = {"train": ("target", "out"), "sketch": ("out",)}.get(arguments.command, ())
+    if absent := [f"--{name}" for name in required if name not in arguments]:
+        parser.error(f"{arguments.command} needs {' and '.join(absent)}")
+    if arguments.command == "train":
+        if getattr(arguments, "resume", False) and getattr(arguments, "overwrite", False):
+            parser.error("pass either --resume or --overwrite")
+        if not getattr(arguments, "checkpoint_seconds", 0) >= 0:
+            parser.error("--checkpoint-seconds must be 0 or more")
+        Config(**given(arguments, Config))
+    ReadOptions(**given(arguments, ReadOptions))
+    return arguments
+
+
+def given(arguments: argparse.Namespace, kind: type) -> dict[str, Any]:
+    """The fields of a dataclass that the user set."""
+    return {setting.name: getattr(arguments, setting.name) for setting in fields(kind) if setting.name in arguments}
+
+
+def _read_toml(path: Path, parser: _Parser) -> dict[str, Any]:
+    """The file's settings, each checked as its flag would be. Keys take - or _, and paths start at the file."""
+    with reading(path, "TOML"):
+        content = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    settings: dict[str, Any] = {}
+    for key, value in content.items():
+        flag = parser.flags.get(key.replace("_", "-"))
+        if flag is None:
+            near = difflib.get_close_matches(key.replace("_", "-").lower(), parser.flags, 1)
+            hint = f"Did you mean {near[0]}?" if near else f"Keys are the flags of {parser.prog}, outside any [table]."
+            raise InputError(f"{path}: {quote(key)} is not a setting. {hint}")
+        if flag.nargs == "+":
+            value = [str(name) if type(name) is int else name for name in (value if type(value) is list else [value])]
+        elif flag.type in (None, str) and flag.nargs != 0 and type(value) is int:
+            value = str(value)  # A client or a column may be named by a number.
+        kinds = {int: (int,), float: (int, float)}.get(flag.type, (str,))  # type: ignore[arg-type]
+        kinds = {0: (bool,), "+": (list,)}.get(flag.nargs, kinds)  # type: ignore[arg-type]
+        if type(value) not in kinds or (flag.choices and value not in flag.choices):
+            wanted = {bool: "true or false", int: "a whole number", float: "a number", str: "text in quotes"}[kinds[-1]]
+            raise InputError(f"{path}: {key} must be {' or '.join(flag.choices or [wanted])}, not {value!r}.")
+        if flag.dest in settings:
+            raise InputError(f"{path} sets {key} twice.")
+        settings[flag.dest] = path.parent / Path(value).expanduser() if flag.type is Path else value
+    return settings

@@ -1,0 +1,30 @@
+"""The messages around training: ``describe`` and ``prepare`` before it, ``finish`` after it."""
+
+from typing import Any
+
+from fedrf import storage
+from fedrf.errors import InputError
+
+# A training message starts with the length of its header, which is never this large a number.
+_MARK = b"fedrfctl"
+LARGEST = 64 << 20
+
+UNPREPARED = _MARK
+"""A site's whole answer to a training message while it has no schema."""
+
+
+def is_control(message: bytes) -> bool:
+    return message.startswith(_MARK)
+
+
+def encode(**content: Any) -> bytes:
+    return _MARK + storage.encode("message", content)
+
+
+def decode(message: bytes, sender: str) -> dict[str, Any]:
+    if len(message) > LARGEST or not is_control(message):
+        raise InputError(f"The message from {sender} is too large, or of another kind than was expected.")
+    content = storage.decode("message", message[len(_MARK) :], f"The message from {sender}")
+    if not isinstance(content, dict):
+        raise InputError(f"The message from {sender} is malformed.")
+    return content
