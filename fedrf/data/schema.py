@@ -59,8 +59,11 @@ class Schema:
     def selection(self, id: str = "") -> Selection:
         return Selection(self.numbers, list(self.categories), self.image_size, id)
 
-    def encode(self, block: Block, dtype: type = np.float32) -> np.ndarray:
-        """Rows as they are stored: numbers filled in, then each category's number, or -1."""
+    def encode(self, block: Block, *, exact: bool = False) -> np.ndarray:
+        """Rows as they are stored: numbers filled in, then each category's number, or -1.
+
+        With ``exact`` they are float64, and no column is centred.
+        """
         if self.image_size:
             return block.values
         values, gaps = block.values, np.isnan(block.values)
@@ -69,8 +72,8 @@ class Schema:
                 problem = "the value is missing, and no mean of this column is known to fill it with"
                 refuse_cell(block.where(row), self.numbers[place], problem, "Fill it in, or pass --ignore")
             values = np.where(gaps, self.moments.mean, values)
-        encoded = np.empty((len(values), len(self.columns)), dtype)
-        encoded[:, : len(self.numbers)] = values - self.offset if self.offset.any() else values
+        encoded = np.empty((len(values), len(self.columns)), np.float64 if exact else np.float32)
+        encoded[:, : len(self.numbers)] = values - self.offset if self.offset.any() and not exact else values
         for place, (known, names) in enumerate(zip(self.categories.values(), block.texts, strict=True)):
             encoded[:, len(self.numbers) + place] = names.look_up({name: i for i, name in enumerate(known)}, -1)
         return encoded
