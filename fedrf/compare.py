@@ -8,12 +8,12 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import fedrf_kernels as fk
 import numpy as np
 import safetensors
 import torch
 from torch import Tensor
 
-import fedrf_kernels as fk
 from fedrf import storage
 from fedrf.data.client_data import unseen_notes
 from fedrf.data.description import Moments
@@ -78,7 +78,9 @@ class Space:
 
     @property
     def dim(self) -> int:
-        return 3 * IMAGE_SIZE**2 if self.numbers is None else len(self.numbers) + sum(map(len, self.categories.values()))
+        return (
+            3 * IMAGE_SIZE**2 if self.numbers is None else len(self.numbers) + sum(map(len, self.categories.values()))
+        )
 
     @classmethod
     def fit(cls, data: Sequence["DataSet"], kernel: Kernel) -> "Space":
@@ -87,7 +89,9 @@ class Space:
             logger.warning("%s", note)
         space = cls(schema.numbers if schema.columns else None, schema.categories)
         if space.dim * kernel.num_frequencies > _LARGEST_DRAW:
-            raise InputError(f"With {space.dim:,} columns, --num-frequencies is at most {_LARGEST_DRAW // space.dim:,}.")
+            raise InputError(
+                f"With {space.dim:,} columns, --num-frequencies is at most {_LARGEST_DRAW // space.dim:,}."
+            )
         if not (kernel.standardises and schema.columns):
             return space
         return replace(space, mean=schema.moments.mean.tolist(), variance=schema.moments.variance.tolist())
@@ -123,7 +127,9 @@ class DataSet:
         if space.mean is not None:
             moments = Moments(np.ones(len(space.mean)), np.array(space.mean), np.array(space.variance))
         size = IMAGE_SIZE if space.columns is None else 0
-        schema = Schema(classes=[], columns=space.columns or [], categories=space.categories, moments=moments, image_size=size)
+        schema = Schema(
+            classes=[], columns=space.columns or [], categories=space.categories, moments=moments, image_size=size
+        )
         # A constant column keeps its unit, so that another data set's other value still shows.
         deviation = np.where(moments.variance > (1e-12 * moments.mean) ** 2, np.sqrt(moments.variance), 1)
         for _, block in self._reader.blocks(schema.selection(), owner="the other data"):

@@ -126,7 +126,9 @@ class DelimitedFile:
                     table = pa.csv.read_csv(
                         pa.BufferReader(piece),
                         pa.csv.ReadOptions(column_names=names, block_size=len(piece) + 1, use_threads=False),
-                        pa.csv.ParseOptions(self.delimiter, newlines_in_values=True, invalid_row_handler=on_ragged),
+                        pa.csv.ParseOptions(
+                            delimiter=self.delimiter, newlines_in_values=True, invalid_row_handler=on_ragged
+                        ),
                         pa.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
                     )
                 except pa.ArrowInvalid:
