@@ -1,0 +1,222 @@
+// Divides a call among threads. Shares are fixed and summed in order, so equal inputs give equal bits.
+#include "entry.h"
+
+#include <ATen/Parallel.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/scalar_tensor.h>
+#include <ATen/ops/zeros.h>
+
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
+#include "kernel.h"
+#include "trig.h"
+
+namespace fedrf::cpu {
+namespace {
+
+constexpr int64_t kBlockRows = 256;
+constexpr double kWorkPerThread = 1 << 19;  // Multiply-adds that repay waking a thread.
+
+Matrix view(const Tensor& tensor) {
+  TORCH_CHECK(tensor.is_cpu() && tensor.dim() == 2, "fedrf: expected a matrix on the CPU, got ", tensor.sizes());
+  const auto type = tensor.scalar_type();
+  TORCH_CHECK(type == at::kFloat || type == at::kBFloat16 || type == at::kHalf, "fedrf: no CPU kernel for ", type);
+  const Dtype dtype = type == at::kFloat ? Dtype::kFloat32 : type == at::kHalf ? Dtype::kFloat16 : Dtype::kBFloat16;
+  return {const_cast<void*>(tensor.const_data_ptr()), dtype, tensor.stride(0), tensor.stride(1)};
+}
+
+// Faulting in a large, fresh buffer 4 KiB at a time can cost as much as computing its contents.
+void prefer_huge_pages(const Tensor& fresh) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHuge = 2 << 20;
+  const auto start = reinterpret_cast<uintptr_t>(fresh.const_data_ptr());
+  const uintptr_t begin = (start + kHuge - 1) / kHuge * kHuge, end = (start + fresh.nbytes()) / kHuge * kHuge;
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
+
+// A Problem, and the dense vectors that it points to.
+struct Call {
+  Call(const Tensor& x, const Tensor& omega, const MaybeTensor& weights, const Tensor& any_scale,
+       const MaybeTensor& any_center, const Tensor& phases)
+      : scale(any_scale.contiguous()), center(any_center ? any_center->contiguous() : Tensor()) {
+    problem.x = view(x);
+    problem.omega = view(omega);
+    problem.weights = weights ? view(*weights) : Matrix{};
+    problem.rows = x.size(0), problem.dim = x.size(1), problem.frequencies = omega.size(0);
+    problem.groups = weights ? weights->size(1) : 1;
+    problem.kept_rows = phases.size(0);
+    problem.block_rows = kBlockRows;
+    TORCH_CHECK(x.numel() > 0 && omega.numel() > 0 && problem.groups > 0 && omega.size(1) == problem.dim &&
+                    scale.numel() == problem.frequencies && (!weights || weights->size(0) == problem.rows) &&
+                    (!any_center || center.numel() == problem.dim) && phases.is_contiguous() &&
+                    phases.size(1) == problem.frequencies && problem.kept_rows % kRowAlignment == 0,
+                "fedrf: the shapes of the kernel's arguments do not fit together");
+    const float* scales = scale.const_data_ptr<float>();
+    for (int64_t j = 0; j < problem.frequencies; ++j) turns.push_back(scales[j] / kTurn);
+    problem.turns = turns.data();
+    problem.center = any_center ? center.const_data_ptr<float>() : nullptr;
+    problem.phases = const_cast<float*>(phases.const_data_ptr<float>());
+    normaliser = 1 / (std::sqrt(double(problem.frequencies)) * (weights ? 1 : problem.rows));
+  }
+
+  Tensor scale, center;
+  std::vector<float> turns;
+  Problem problem;
+  double normaliser;
+};
+
+Range share(int64_t total, int64_t unit, int64_t index, int64_t count) {
+  const int64_t units = ceil_div(total, unit);
+  return {units * index / count * unit, std::min(total, units * (index + 1) / count * unit)};
+}
+
+// A grid of threads. Rows are divided first; with too few of them, frequencies or columns are divided too.
+struct Grid {
+  Grid(Problem& problem, int64_t (*scratch_floats)(const Problem&), int64_t sum_bytes, int64_t most_slices,
+       int64_t scratch_bytes) {
+    const double work = double(problem.rows) * problem.frequencies * (problem.dim + 2 * problem.groups + 16);
+    int64_t threads = std::clamp<double>(work / kWorkPerThread, 1, at::get_num_threads());
+    const auto affordable = [&] { return scratch_bytes / (4 * scratch_floats(problem) + sum_bytes); };
+    problem.block_rows = std::min(kBlockRows, round_up(ceil_div(problem.rows, threads), kRowAlignment));
+    while (affordable() < threads && problem.block_rows > kRowAlignment) problem.block_rows -= kRowAlignment;
+    threads = std::clamp<int64_t>(affordable(), 1, threads);
+
+    // The grid whose busiest thread has least to do; a slice counts a little extra, as it loads its rows again.
+    const int64_t units = ceil_div(problem.rows, kRowAlignment);
+    double least = INFINITY;
+    for (int64_t count = 1; count <= std::min(threads, std::max<int64_t>(most_slices, 1)); ++count) {
+      const int64_t shares = std::min(units, threads / count);
+      const double load = ceil_div(units, shares) * (1.0 / count + 0.03);
+      if (load < least) least = load, row_shares = shares, slices = count;
+    }
+    scratch = at::empty({row_shares * slices, scratch_floats(problem)}, at::kFloat);
+  }
+
+  template <class Task>
+  void run(const Problem& problem, Task task) const {
+    float* memory = scratch.mutable_data_ptr<float>();
+    const int64_t step = scratch.size(1);
+    at::parallel_for(0, row_shares * slices, 1, [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) {
+        task(i / slices, share(problem.rows, kRowAlignment, i / slices, row_shares), i % slices, memory + i * step);
+      }
+    });
+  }
+
+  int64_t row_shares = 1, slices = 1;
+  Tensor scratch;
+};
+
+// Adds up the row shares' sums, (shares, …) in float64.
+Tensor total(const Tensor& sums, double factor) {
+  Tensor result = at::empty(sums.sizes().slice(1), at::kFloat);
+  const double* in = sums.const_data_ptr<double>();
+  float* out = result.mutable_data_ptr<float>();
+  const int64_t shares = sums.size(0), count = result.numel();
+  at::parallel_for(0, count, 1 << 15, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      double sum = 0;
+      for (int64_t s = 0; s < shares; ++s) sum += in[s * count + i];
+      out[i] = sum * factor;
+    }
+  });
+  return result;
+}
+
+double* share_of(const Tensor& sums, int64_t index) {
+  return sums.defined() ? sums.mutable_data_ptr<double>() + index * sums.stride(0) : nullptr;
+}
+
+}  // namespace
+
+Tensor sketch_forward(const Tensor& x, const Tensor& omega, const MaybeTensor& weights, const Tensor& scale,
+                      const MaybeTensor& center, const Tensor& phases, int64_t scratch_bytes) {
+  Call call(x, omega, weights, scale, center, phases);
+  Problem& problem = call.problem;
+  const int64_t count = problem.frequencies;
+  const Grid grid(problem, forward_scratch, 16 * problem.groups * count, count / 48, scratch_bytes);
+  const Tensor sums = at::zeros({grid.row_shares, problem.groups, 2 * count}, at::kDouble);
+  prefer_huge_pages(phases);
+  grid.run(problem, [&](int64_t row_share, Range rows, int64_t slice, float* scratch) {
+    forward(problem, rows, share(count, kTileRows, slice, grid.slices), scratch, share_of(sums, row_share));
+  });
+  // Nothing reads the panels past the last row, but they are part of an operator's result.
+  const int64_t written = std::min(problem.kept_rows, round_up(problem.rows, kPanelWidth));
+  std::fill(problem.phases + written * count, problem.phases + problem.kept_rows * count, 0.f);
+  return total(sums, call.normaliser);
+}
+
+std::array<MaybeTensor, 4> sketch_backward(const Tensor& any_grad, const Tensor& x, const Tensor& omega,
+                                           const MaybeTensor& weights, const Tensor& scale, const MaybeTensor& center,
+                                           const Tensor& phases, std::array<bool, 4> needs, int64_t scratch_bytes) {
+  Call call(x, omega, weights, scale, center, phases);
+  Problem& problem = call.problem;
+  const int64_t count = problem.frequencies;
+  TORCH_CHECK(any_grad.numel() == problem.groups * 2 * count, "fedrf: the gradient does not fit the sketch");
+
+  const Tensor dense_grad = any_grad.contiguous();
+  const float* raw = dense_grad.const_data_ptr<float>();
+  std::vector<float> grad(dense_grad.numel()), amplitude(count), offset(count);
+  for (size_t i = 0; i < grad.size(); ++i) grad[i] = raw[i] * call.normaliser;
+  for (int64_t j = 0; problem.groups == 1 && j < count; ++j) {
+    // An offset within a quarter turn of 0 keeps small slopes accurate, where a half turn would round them away.
+    const double a = grad[j], b = grad[count + j], sign = std::copysign(1.0, a);
+    amplitude[j] = -sign * std::sqrt(a * a + b * b);
+    offset[j] = std::atan2(sign * b, sign * a) / kTurn;
+  }
+  const Upstream upstream{grad.data(), call.scale.const_data_ptr<float>(), amplitude.data(), offset.data()};
+
+  // Every slice of columns needs all slopes, which are cheap only where the phases were kept.
+  const int64_t most_slices = problem.rows <= problem.kept_rows ? problem.dim / 96 : 1;
+  const Grid grid(problem, backward_scratch, 8 * count * (needs[1] * problem.dim + 1), most_slices, scratch_bytes);
+  std::array<MaybeTensor, 4> grads;
+  if (needs[0]) prefer_huge_pages(*(grads[0] = at::empty(x.sizes(), x.scalar_type())));
+  if (needs[2]) grads[2] = at::empty({problem.rows, problem.groups}, at::kFloat);
+  const Tensor omega_sums = needs[1] ? at::zeros({grid.row_shares, count, problem.dim}, at::kDouble) : Tensor();
+  const Tensor scale_sums = needs[3] ? at::zeros({grid.row_shares, count}, at::kDouble) : Tensor();
+  const Matrix x_grad = needs[0] ? view(*grads[0]) : Matrix{}, weights_grad = needs[2] ? view(*grads[2]) : Matrix{};
+  grid.run(problem, [&](int64_t row_share, Range rows, int64_t slice, float* scratch) {
+    const Gradients out{x_grad, weights_grad, share_of(omega_sums, row_share), share_of(scale_sums, row_share)};
+    backward(problem, upstream, rows, share(problem.dim, 48, slice, grid.slices), scratch, out);
+  });
+  if (needs[1]) grads[1] = total(omega_sums, 1);
+  if (needs[3]) grads[3] = total(scale_sums, 1);
+  return grads;
+}
+
+Tensor median_distance(const Tensor& any_rows) {
+  constexpr int64_t kSide = 24;  // Two such ranges of wide rows fit L2.
+  const Tensor rows = any_rows.contiguous();
+  const int64_t count = rows.size(0), dim = rows.size(1);
+  const float* data = rows.const_data_ptr<float>();
+  std::vector<std::pair<Range, Range>> tiles;
+  for (int64_t i = 0; i < count; i += kSide) {
+    for (int64_t j = i; j < count; j += kSide) {
+      tiles.emplace_back(Range{i, std::min(i + kSide, count)}, Range{j, std::min(j + kSide, count)});
+    }
+  }
+  std::vector<float> squares(count * count);
+  const int64_t grain = kWorkPerThread / (kSide * kSide * (dim + 16)) + 1;
+  at::parallel_for(0, tiles.size(), grain, [&](int64_t begin, int64_t end) {
+    for (int64_t t = begin; t < end; ++t) squared_distances(data, count, dim, tiles[t].first, tiles[t].second, squares.data());
+  });
+  auto end = squares.begin();
+  for (int64_t i = 0; i < count; ++i) {
+    for (int64_t j = i + 1; j < count; ++j) {
+      if (const float square = squares[i * count + j]; square > 0) *end++ = square;
+    }
+  }
+  if (end == squares.begin()) return at::scalar_tensor(NAN, at::kFloat);
+  const auto middle = squares.begin() + (end - squares.begin() - 1) / 2;
+  std::nth_element(squares.begin(), middle, end);
+  return at::scalar_tensor(std::sqrt(*middle), at::kFloat);
+}
+
+}  // namespace fedrf::cpu

@@ -1,0 +1,26 @@
+// The CPU back end on tensors. The arguments are those of the operators in fedrf_kernels/_ops.py.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <array>
+#include <optional>
+
+namespace fedrf::cpu {
+
+using at::Tensor;
+using MaybeTensor = std::optional<Tensor>;
+
+// Returns the sketch and fills `phases`.
+Tensor sketch_forward(const Tensor& x, const Tensor& omega, const MaybeTensor& weights, const Tensor& scale,
+                      const MaybeTensor& center, const Tensor& phases, int64_t scratch_bytes);
+
+// Returns the gradients of x, omega, weights and scale that `needs` asks for.
+std::array<MaybeTensor, 4> sketch_backward(const Tensor& grad, const Tensor& x, const Tensor& omega,
+                                           const MaybeTensor& weights, const Tensor& scale, const MaybeTensor& center,
+                                           const Tensor& phases, std::array<bool, 4> needs, int64_t scratch_bytes);
+
+// The lower median of the distances above 0 between rows, or NaN if there is none.
+Tensor median_distance(const Tensor& rows);
+
+}  // namespace fedrf::cpu

@@ -1,0 +1,62 @@
+// The fused CPU kernels on raw memory. Each call is one thread's share of the work.
+#pragma once
+
+#include <cstdint>
+
+namespace fedrf::cpu {
+
+enum class Dtype { kFloat32, kBFloat16, kFloat16 };
+
+struct Matrix {
+  void* data = nullptr;  // Null for a matrix that is absent.
+  Dtype dtype = Dtype::kFloat32;
+  int64_t row_step = 0, column_step = 0;
+};
+
+struct Range {
+  int64_t begin, end;
+  int64_t size() const { return end - begin; }
+};
+
+// Shares of rows, and the rows whose phases are kept, start and end at multiples of this. See ROW_ALIGNMENT in Python.
+constexpr int64_t kRowAlignment = 64;
+
+struct Problem {
+  int64_t rows, dim, frequencies, groups;
+  Matrix x, omega, weights;
+  const float* center;  // May be null.
+  const float* turns;   // The scale of each frequency over 2π.
+  float* phases;        // xΩᵀ of the first `kept_rows` rows, in panels of `frequencies` rows.
+  int64_t kept_rows;
+  int64_t block_rows;  // Rows that a thread works on at once.
+};
+
+// The sketch's gradient, with its normalisation folded in.
+struct Upstream {
+  const float* grad;   // (groups, 2N)
+  const float* scale;  // (N)
+  // With one group, the slope b·cos z − a·sin z is amplitude·sin(z − offset): one polynomial instead of two.
+  const float *amplitude, *offset;
+};
+
+// Null members are not computed. The sums are added to.
+struct Gradients {
+  Matrix x, weights;
+  double *omega_sums, *scale_sums;
+};
+
+// Floats of scratch that one thread needs for a block of `block_rows` rows.
+int64_t forward_scratch(const Problem& problem);
+int64_t backward_scratch(const Problem& problem);
+
+// Adds Σ w·cos z and Σ w·sin z over `rows` to `sums` (groups, 2N), for these frequencies.
+void forward(const Problem& problem, Range rows, Range frequencies, float* scratch, double* sums);
+
+// The gradients from `rows`: of x and Ω in these columns, and of weights and scale if they start at column 0.
+void backward(const Problem& problem, const Upstream& upstream, Range rows, Range columns, float* scratch,
+              const Gradients& gradients);
+
+// Squared distances by direct differences, between rows i < j of two ranges of a dense matrix. `out` is (rows, rows).
+void squared_distances(const float* x, int64_t rows, int64_t dim, Range first, Range second, float* out);
+
+}  // namespace fedrf::cpu

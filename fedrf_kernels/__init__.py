@@ -1,0 +1,33 @@
+"""Maximum mean discrepancy for PyTorch, on fused random-feature kernels.
+
+>>> import torch, fedrf_kernels as fk
+>>> x = torch.randn(200, 8, requires_grad=True)
+>>> fk.RFMMDLoss()(x, torch.randn(300, 8) + 1).backward()
+>>> x.grad.shape
+torch.Size([200, 8])
+"""
+
+from . import compat
+from ._backends import backend_info
+from ._exact import mmd
+from ._features import RandomFeatures
+from ._loss import RFMMDLoss, rf_mmd
+from ._pool import median_bandwidth
+from ._scratch import set_scratch_limit
+from ._sketch import sketch
+from ._stream import Sketch
+from ._two_sample import two_sample_test
+
+__all__ = [
+    "RFMMDLoss",
+    "RandomFeatures",
+    "Sketch",
+    "backend_info",
+    "compat",
+    "median_bandwidth",
+    "mmd",
+    "rf_mmd",
+    "set_scratch_limit",
+    "sketch",
+    "two_sample_test",
+]

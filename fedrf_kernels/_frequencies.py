@@ -1,0 +1,112 @@
+"""Drawing frequencies so that one seed gives the same ones on every machine."""
+
+import functools
+import operator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ._checks import check_count, check_seed
+from ._kernels import KERNELS, check_kernel
+from ._modes import capturing, lasting_tensors
+
+
+class Draw(NamedTuple):
+    """Frequency j of the kernel with σ = 1 is ``tail[j] * omega[j]``."""
+
+    omega: Tensor
+    """``(N, dim)`` standard normal values, rounded to bfloat16 so that tensor cores hold them exactly."""
+    tail: Tensor
+    """``(N,)`` float32."""
+
+
+def _draw(count: int, dim: int, kernel: str, seed: int, resamples: int, device: torch.device) -> Draw:
+    if capturing(device):
+        raise RuntimeError("Frequencies cannot be drawn while a CUDA graph is captured. Call the loss once before.")
+    # NumPy has frozen RandomState's stream; seeded torch.randn differs between processors.
+    random = np.random.RandomState([seed, resamples] if resamples else seed)
+    with lasting_tensors():
+        omega = torch.from_numpy(random.standard_normal((count, dim))).float().bfloat16()
+        tail = torch.from_numpy(KERNELS[kernel].tail(random, count)).float()
+        return Draw(omega.to(device), tail.to(device))
+
+
+_recent_draw = functools.lru_cache(maxsize=8)(_draw)
+_captured: dict[int, Draw] = {}  # A CUDA graph reads these addresses for as long as it lives.
+
+
+@torch.compiler.assume_constant_result
+def _constant_draw(count: int, dim: int, kernel: str, seed: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    draw = _recent_draw(count, dim, kernel, seed, 0, device)
+    if capturing(device):
+        _captured[id(draw)] = draw
+    return draw.omega, draw.tail
+
+
+def check_recipe(count: int, kernel: str, seed: int) -> None:
+    check_count("num_frequencies", count)
+    check_kernel(kernel)
+    check_seed(seed)
+
+
+def shared_draw(count: int, dim: int, kernel: str, seed: int, device: torch.device) -> Draw:
+    """A cached draw for the functions that have no module to keep one in. Read-only."""
+    # operator.index makes torch.compile treat a symbolic size as a constant.
+    return Draw(*_constant_draw(operator.index(count), operator.index(dim), kernel, operator.index(seed), device))
+
+
+class Frequencies:
+    """A module's draws: one for each width of sample that it has met.
+
+    They are no buffers, because DDP would broadcast those on every step and dtype casts would round
+    them. Each is an attribute of its own, which torch.compile reads only after ``_prepare`` has run.
+    """
+
+    def __init__(self, count: int, kernel: str, seed: int) -> None:
+        check_recipe(count, kernel, seed)
+        self.count, self.kernel, self.seed = int(count), kernel, int(seed)
+        self.resamples = 0
+        self.dims: list[int] = []
+        self.in_cuda_graph = False
+
+    def __getitem__(self, dim: int) -> Draw:
+        return Draw(getattr(self, f"omega_{dim}"), getattr(self, f"tail_{dim}"))
+
+    def store(self, dim: int, draw: Draw) -> None:
+        if dim not in self.dims:
+            self.dims.append(dim)
+        elif self.in_cuda_graph and self[dim].omega.device == draw.omega.device:
+            # The graph holds their addresses. Elsewhere new tensors leave a pending backward pass intact.
+            draw = Draw(*(old.copy_(new) for old, new in zip(self[dim], draw, strict=True)))
+        setattr(self, f"omega_{dim}", draw.omega)
+        setattr(self, f"tail_{dim}", draw.tail)
+
+    def move(self, dim: int, device: torch.device) -> None:
+        with lasting_tensors():
+            self.store(dim, Draw(*(tensor.to(device) for tensor in self[dim])))
+
+    def get(self, dim: int, device: torch.device) -> Draw:
+        dim = operator.index(dim)
+        _prepare(self, dim, device)
+        return self[dim]
+
+    def redraw(self, dim: int, device: torch.device) -> None:
+        self.store(dim, _draw(self.count, dim, self.kernel, self.seed, self.resamples, device))
+
+    def resample(self) -> None:
+        self.resamples += 1
+        for dim in self.dims:
+            self.redraw(dim, self[dim].omega.device)
+
+
+@torch.compiler.assume_constant_result
+def _prepare(frequencies: Frequencies, dim: int, device: torch.device) -> bool:
+    """Draw on first use. torch.compile runs this while it traces, so the graph itself has no side effect."""
+    if dim not in frequencies.dims or frequencies[dim].omega.is_meta != (device.type == "meta"):
+        frequencies.redraw(dim, device)
+    elif frequencies[dim].omega.device != device:
+        frequencies.move(dim, device)
+    frequencies.in_cuda_graph |= capturing(device)
+    return True

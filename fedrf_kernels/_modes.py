@@ -1,0 +1,47 @@
+"""What PyTorch is doing around a call: compiling, transforming, capturing a graph or casting."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+import torch
+from torch import Tensor
+
+
+def transforming() -> bool:
+    """Whether the call is inside ``torch.func.grad``, ``vmap`` or their like."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def eager(device: torch.device) -> bool:
+    """Whether tensors hold real values, and Python side effects happen once per call."""
+    return not (torch.compiler.is_compiling() or transforming() or capturing(device) or device.type == "meta")
+
+
+def readable(tensor: Tensor) -> bool:
+    """Whether Python may branch on the tensor's values without waiting for a device."""
+    return tensor.is_cpu and eager(tensor.device)
+
+
+def no_autocast(device: torch.device) -> AbstractContextManager[object]:
+    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return nullcontext()
+
+
+@contextmanager
+def lasting_tensors() -> Iterator[None]:
+    """Make ordinary tensors, which can be cached whatever mode the first caller was in."""
+    with torch.inference_mode(False), torch._C._DisableFuncTorch():
+        yield
+
+
+def result_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def widest_dtype(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64

@@ -1,0 +1,25 @@
+"""The cap on memory that a call uses beyond its inputs, outputs and gradients."""
+
+_SMALLEST = 2**20
+_limit = 256 * 2**20
+
+
+def set_scratch_limit(num_bytes: int) -> int:
+    """Cap the scratch memory of each call, whatever the number of rows, and return the previous cap.
+
+    The default is 256 MiB. Three quarters may hold phases from the forward pass until the backward
+    pass, which saves recomputing them; the rest is working space.
+    """
+    global _limit
+    if not isinstance(num_bytes, int) or num_bytes < _SMALLEST:
+        raise ValueError(f"The scratch limit is a whole number of bytes, at least {_SMALLEST}; got {num_bytes!r}.")
+    previous, _limit = _limit, num_bytes
+    return previous
+
+
+def working_bytes() -> int:
+    return _limit // 4
+
+
+def kept_bytes() -> int:
+    return _limit - working_bytes()
