@@ -74,10 +74,10 @@ class Agreement:
         self.notes.append(note)
         logger.warning("%s", note)
 
-    def finish(self, findings: dict[str, Any]) -> dict[str, Any] | None:
-        """Have the target write its results. Returns what it wrote to result.json, unless it keeps that to itself."""
+    def finish(self, findings: dict[str, Any], versions: dict[str, int]) -> dict[str, Any]:
+        """Have the target write its results. Its reply has ``result`` only if it holds the model of these versions."""
         target = self.agreed["task"]["target"]
-        return self._ask({target: control.encode(action="finish", findings=findings)}, target)[target].get("result")
+        return self._ask({target: control.encode(action="finish", findings=findings, versions=versions)}, target)[target]
 
     def _ask(self, requests: Mapping[str, bytes], needed: str | None) -> dict[str, dict[str, Any]]:
         """The replies, in the order of the requests. Those who stay silent are asked again."""

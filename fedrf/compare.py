@@ -50,7 +50,7 @@ class Kernel:
     def standardises(self) -> bool:
         return self.scaling == "standard" or (self.scaling is None and self.bandwidth is None)
 
-    def features(self, dim: int, bandwidth: float) -> fk.RandomFeatures:
+    def features(self, dim: int, bandwidth: float | Tensor) -> fk.RandomFeatures:
         return fk.RandomFeatures(dim, bandwidth=bandwidth, num_frequencies=self.num_frequencies, seed=self.seed)
 
 
@@ -185,6 +185,9 @@ def _sketch_like(path: Path, options: ReadOptions, like: Path, *, private: bool 
     own = data.description.categories
     for note in unseen_notes(path, {name: set(own[name]) - set(space.categories[name]) for name in own}):
         logger.warning("%s", note)
+    if private and space.fitted_to and isinstance(model.features.bandwidth, Tensor):
+        # A tensor marks a bandwidth as taken from some data. Here we can tell whether it was this data.
+        model.features.bandwidth = model.features.bandwidth.item()
     sketch = data.sketch(space, model.features, exact=private)
     if private and space.fitted_to and np.allclose(space.fitted_to, _mark(sketch), rtol=0, atol=2e-5):
         way_out = "Use a sketch of other data for --like, or pass --bandwidth instead"
@@ -230,9 +233,7 @@ def _sketch_anew(path: Path, options: ReadOptions, kernel: Kernel, *, private: b
     space = Space.fit([data], kernel)
     if private and space.categories:
         raise _voids(f"the list of categories in {listing(space.categories)}", f"Pass --ignore, {public}")
-    bandwidth = kernel.bandwidth
-    if bandwidth is None:
-        bandwidth = float(fk.median_bandwidth(data.sample(space, kernel.seed)))
+    bandwidth = kernel.bandwidth or fk.median_bandwidth(data.sample(space, kernel.seed))
     sketch = data.sketch(space, kernel.features(space.dim, bandwidth), exact=private)
     if kernel.bandwidth is None or space.mean is not None or space.categories:
         replace(space, fitted_to=_mark(sketch)).attach(sketch)

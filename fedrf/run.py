@@ -17,7 +17,7 @@ from typing import Any, Protocol
 from tqdm import tqdm
 
 from fedrf import run_folder, storage
-from fedrf.agreement import Agreement
+from fedrf.agreement import ATTEMPTS, Agreement
 from fedrf.config import Config
 from fedrf.data.options import ReadOptions
 from fedrf.errors import InputError, check_unchanged, explain, listing, quote
@@ -63,12 +63,13 @@ def run(
     if target not in names:
         raise InputError(f"The target {quote(target)} is not among the clients: {listing(names, 20)}.")
     # A run may move to another device.
-    settings = {"clients": sorted(names), "target": target} | asdict(config) | {"device": None}
+    settings = {"target": target} | asdict(config) | {"device": None}
     with run_folder.claim(out, resume=resume, overwrite=overwrite) as saved:
         sites = Agreement(engine)
         if saved is None:
             sites.reach(names, target, config)
         else:
+            _check_clients(saved["names"], names)
             check_unchanged(saved["settings"], settings)
             engine.load_state_dict(saved["sites"])
             sites.agreed, sites.notes = saved["agreed"], saved["notes"]
@@ -81,19 +82,37 @@ def run(
         sites.traffic = server.network.traffic
 
         def save() -> None:
-            state = {"settings": settings, "agreed": sites.agreed, "notes": sites.notes}
+            state = {"names": list(names), "settings": settings, "agreed": sites.agreed, "notes": sites.notes}
             run_folder.save_checkpoint(out, state | {"server": server.state_dict(), "sites": engine.state_dict()})
 
         try:
             for _ in _checkpoints(server, sites, out, checkpoint_seconds, progress):
                 save()
+            return _finish(server, sites)
         except OSError as error:
             raise InputError(f"{explain(error)} Put that right, then go on with --resume.") from error
         except MissingClients:
             save()
             raise
+
+
+def _check_clients(saved: Sequence[str], names: Sequence[str]) -> None:
+    differences = {"new": set(names) - set(saved), "gone": set(saved) - set(names)}
+    if found := [f"{kind}: {listing(sorted(clients))}" for kind, clients in differences.items() if clients]:
+        raise InputError(f"Cannot resume: the clients are not those of the checkpoint ({'; '.join(found)}).")
+
+
+def _finish(server: Server, sites: Agreement) -> dict[str, Any] | None:
+    """Have the target write its results. One that has just lost its state gets the last model again first."""
+    for _ in range(ATTEMPTS):
         findings = server.summary() | {"history": server.history}
-        return sites.finish(findings | {"warnings": [*sites.notes, *findings["warnings"]]})
+        reply = sites.finish(findings | {"warnings": [*sites.notes, *findings["warnings"]]}, server.versions)
+        if "result" in reply:
+            return reply["result"]
+        sites.note("The target lost its state at the end. Its model is the last average, without its own last steps.")
+        del server.findings["warnings"]  # The loop concludes again if they are absent.
+        list(train(server, sites))
+    raise MissingClients(f"The target {server.task.target!r} keeps losing its state. Mend that, then resume the run.")
 
 
 def _checkpoints(server: Server, sites: Agreement, out: Path, seconds: float, progress: bool) -> Iterator[None]:

@@ -62,8 +62,11 @@ class Site:
                     return self._describe(source)
                 case {"action": "prepare", "agreed": dict(agreed)}:
                     return self._prepare(agreed)
-                case {"action": "finish", "findings": dict(findings)}:
-                    return self._finish(findings, len(request)) if self.client else control.UNPREPARED
+                case {"action": "finish", "findings": dict(findings), "versions": dict(versions)}:
+                    if self.client is None:
+                        return control.UNPREPARED
+                    is_final = self.client.versions == versions
+                    return self._finish(findings, len(request)) if is_final else control.encode()
             raise InputError(f"{self.name} does not know what the server asks of it.")
         except (ValueError, OSError) as error:
             if not self.discreet:

@@ -1,7 +1,7 @@
 """Files of arrays: which one holds the samples and which the labels, and their rows as numbers or images."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import repeat
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from fedrf.data.blocks import (
     find_label,
     number_problem,
     refuse_cell,
+    refuse_gaps,
     unusable,
 )
 from fedrf.data.cells import value_name
@@ -126,16 +127,21 @@ class ArrayFile:
                     chunk = chunk.reshape(len(chunk), -1)
                     label = chunk[:, int(self.label)] if self.label and label is None else label
                     texts = [Names.of(chunk[:, int(name)]) for name in selection.texts]
-                    whole = np.array_equal(numbers, np.arange(chunk.shape[1]))
-                    values = chunk if whole else chunk[:, numbers]
-                    values = values.astype(np.result_type(values.dtype, np.float32), copy=False)
-                    if (bad := unusable(values)) is not None:
-                        row, place = np.unravel_index(bad.argmax(), bad.shape)
-                        if not self._options.fills:
-                            refuse_cell(where(int(row)), selection.numbers[place], number_problem(values[row, place]))
-                        values = np.where(bad, np.nan, values)
+                    if not self._options.fills:
+                        refuse_gaps(selection.texts, texts, where)
+                    values = self._numbers(chunk, numbers, where)
                 names = None if id is None else [v if isinstance(v, str) else value_name(v) for v in id.tolist()]
                 yield Block(values, texts, None if label is None else Names.of(label), names, where)
+
+    def _numbers(self, chunk: np.ndarray, columns: np.ndarray, where: Callable[[int], str]) -> np.ndarray:
+        values = chunk if np.array_equal(columns, np.arange(chunk.shape[1])) else chunk[:, columns]
+        values = values.astype(np.result_type(values.dtype, np.float32), copy=False)
+        if (bad := unusable(values)) is None:
+            return values
+        if not self._options.fills:
+            row, place = divmod(int(bad.argmax()), len(columns))
+            refuse_cell(where(row), str(columns[place]), number_problem(values[row, place]))
+        return np.where(bad, np.nan, values)
 
     def _chunks(self, rows: int) -> Iterator[np.ndarray]:
         for chunk in self._samples.chunks(rows):

@@ -114,6 +114,12 @@ def refuse_cell(place: str, column: str, problem: str, way_out: str = "Fill it i
     raise InputError(f"{place}, column {quote(column)}: {problem}. {way_out}.")
 
 
+def refuse_gaps(columns: Sequence[str], texts: Sequence[Names], where: Callable[[int], str]) -> None:
+    for column, names in zip(columns, texts, strict=True):
+        if "" in names.distinct:
+            refuse_cell(where(names.first("")), column, "the value is missing")
+
+
 def number_problem(value: float | None) -> str:
     if value is None or np.isnan(value):
         return "the value is missing" + ("" if value is None else " (NaN)")

@@ -87,7 +87,7 @@ class DelimitedFile:
             for width, count in widths.items():
                 if 2 * widths.total() > len(records) and (count, delimiter == best[1] and width) > (best[0], best[2]):
                     best = count, delimiter, width, records
-        if len(best[3]) < 2:
+        if not best[3]:
             raise InputError(f"{self.path} has no rows.")
         return best[1:]
 
@@ -96,9 +96,7 @@ class DelimitedFile:
         used = {place for cells in records[-200:] if len(cells) == self._width for place in _filled(cells)} - {0}
         for number, cells in enumerate(records):
             if _length(cells) <= self._width and used <= _filled(cells):
-                names = [cell.strip() for cell in cells if cell.strip()]
-                numbered = all(name.isdigit() for name in names) and set(np.diff(np.array(names, float))) <= {1}
-                if all(map(looks_numeric, names)) and not (numbered and (len(names) > 1 or names == ["0"])):
+                if _is_data(cells, records[number + 1 :]):
                     break
                 return number
         raise InputError(f"{self.path} has no header that names all its {self._width} columns. Add one as a first row.")
@@ -111,6 +109,7 @@ class DelimitedFile:
         """These columns of every row, less blank rows and repeats of the header."""
         names = [str(place) for place in range(self._width)]
         ragged: list[pa.csv.InvalidRow] = []
+        quotes_checked = False
 
         def on_ragged(row: pa.csv.InvalidRow) -> str:
             if not row.text.replace(self.delimiter, "").replace('"', "").strip():
@@ -135,6 +134,9 @@ class DelimitedFile:
                     if ragged:
                         self._refuse_ragged()
                     raise
+                if not quotes_checked and b'"' in piece and _has_line_breaks(table):
+                    self._check_quotes()
+                    quotes_checked = True
                 for batch in table.to_batches():
                     batch = self._without_filler(batch)
                     if len(batch):
@@ -174,17 +176,44 @@ class DelimitedFile:
                     yield self._header_line + line, cells
                 line = reader.line_num + 1
 
+    def _check_quotes(self) -> None:
+        """A quote that is never closed swallows the rows after it, and pyarrow lets that pass."""
+        with self._text() as text:
+            reader = csv.reader(islice(text, self._header_line, None), delimiter=self.delimiter, strict=True)
+            last = 0
+            try:
+                for _ in reader:
+                    last = reader.line_num
+            except csv.Error:
+                line = self._header_line + last + 1
+                raise InputError(f"{self.path}, line {line}: a quote is not closed where its cell ends.") from None
+
     def _refuse_ragged(self) -> None:
         for line, cells in self._records():
             if len(cells) != self._width:
                 raise InputError(
-                    f"{self.path}, line {line}: {len(cells)} cells, where the table has {self._width} columns. "
+                    f"{self.path}, line {line}: {len(cells)} cell{'s' * (len(cells) > 1)}, where the table has {self._width} columns. "
                     f"Look for a missing or extra {self.delimiter!r}, an unclosed quote, or a note below the table."
                 )
 
     def where(self, row: int) -> str:
         line = next(islice(self._records(), row, None), None)
         return f"{self.path}, line {line[0]}" if line else f"{self.path}, row {row}"
+
+
+def _is_data(cells: list[str], below: list[list[str]]) -> bool:
+    """Whether a row is no header: it has numbers, and each of its words comes again in the same column."""
+    numbers = [cell.strip() for cell in cells if looks_numeric(cell)]
+    # pandas names columns 0, 1, 2, and people name them by year.
+    counted = all(map(str.isdigit, numbers)) and set(np.diff(np.array(numbers, float))) <= {1}
+    if counted and (len(numbers) != 1 or numbers == ["0"]):
+        return False
+    words = ((place, cell) for place, cell in enumerate(cells) if cell.strip() and not looks_numeric(cell))
+    return all(any(row[place : place + 1] == [word] and row != cells for row in below) for place, word in words)
+
+
+def _has_line_breaks(table: pa.Table) -> bool:
+    return any(pc.any(pc.match_substring(column, "\n")).as_py() for column in table.columns)
 
 
 def _filled(cells: Sequence[str]) -> set[int]:

@@ -1,5 +1,7 @@
 """What all clients agree on: columns, categories and classes, and how a row becomes the model's input."""
 
+import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -160,10 +162,11 @@ def _merge_categories(descriptions: Mapping[str, Description]) -> dict[str, list
 
 
 def _alike(names: Collection[str]) -> list[list[str]]:
-    """Groups of names that differ only in case, in what parts their words, or in leading zeros."""
+    """Groups of names that differ only in case, spacing, a full stop or leading zeros."""
     groups = defaultdict(list)
     for name in sorted(names):
-        groups[name.lstrip("0") if name.isdigit() else name.casefold().replace("_", "").replace(" ", "")].append(name)
+        folded = unicodedata.normalize("NFKC", name).casefold()
+        groups[name.lstrip("0") if name.isdigit() else re.sub(r"[ _]|\.$", "", folded)].append(name)
     return [group for group in groups.values() if len(group) > 1]
 
 

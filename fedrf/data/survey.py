@@ -14,6 +14,7 @@ from fedrf.data.options import MAX_CATEGORIES, MAX_CLASSES
 from fedrf.data.reader import Reader, check_columns
 from fedrf.errors import InputError, listing, quote
 
+_TOTALS = ("total", "totals", "grand total", "sum")
 _FEW = 20  # Fewer rows than this may all differ, or rise in order, by chance.
 
 
@@ -152,8 +153,6 @@ class _Pass:
                     f"{quote(next(iter(tally.counts)))}. Leave the column out with --ignore, or pass --categorical."
                 )
             if "" in tally.counts:
-                if not self.options.fills:
-                    refuse_cell(tally.places[""](), name, "the value is missing")
                 self.notes.append(f"{self.reader.path}: {tally.counts['']:,} rows have no category in {quote(name)}.")
 
     def _check_numbers(self) -> None:
@@ -189,6 +188,8 @@ class _Pass:
             refuse_cell(place, label, problem, way_out)
         if gaps:
             self.notes.append(f"{self.reader.path}: left out {self.rows - sum(labels.values()):,} rows with no label.")
+        if totals := [name for name, count in labels.items() if count == 1 and name.lower() in _TOTALS]:
+            raise InputError(f"{self.reader.path}: the row labelled {listing(totals)} looks like a sum. Remove it.")
         fractions = sum(looks_numeric(name) and "." in name for name in labels)
         if (fractions >= _FEW and 4 * len(labels) > self.rows) or len(labels) == self.rows >= 5 * _FEW:
             raise InputError(

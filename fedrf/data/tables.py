@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from fedrf.data import cells
-from fedrf.data.blocks import Block, Names, Selection, find_label, number_problem, refuse_cell, unusable
+from fedrf.data.blocks import Block, Names, Selection, find_label, number_problem, refuse_cell, refuse_gaps, unusable
 from fedrf.data.delimited import DelimitedFile
 from fedrf.data.options import ReadOptions
 from fedrf.data.parquet import ParquetFile
@@ -81,6 +81,8 @@ class TableFile:
 
             values = self._numbers(selection.numbers, columns, len(batch[0]), decimal, where)
             texts = [Names.of(columns[name]) for name in selection.texts]
+            if not self._options.fills:
+                refuse_gaps(selection.texts, texts, where)
             labels = Names.of(columns[self.label]) if self.label else None
             ids = columns[selection.id].cast(pa.string()).fill_null("").to_pylist() if selection.id else None
             yield Block(values, texts, labels, ids, where)
