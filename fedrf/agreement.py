@@ -77,7 +77,9 @@ class Agreement:
     def finish(self, findings: dict[str, Any], versions: dict[str, int]) -> dict[str, Any]:
         """Have the target write its results. Its reply has ``result`` only if it holds the model of these versions."""
         target = self.agreed["task"]["target"]
-        return self._ask({target: control.encode(action="finish", findings=findings, versions=versions)}, target)[target]
+        return self._ask({target: control.encode(action="finish", findings=findings, versions=versions)}, target)[
+            target
+        ]
 
     def _ask(self, requests: Mapping[str, bytes], needed: str | None) -> dict[str, dict[str, Any]]:
         """The replies, in the order of the requests. Those who stay silent are asked again."""

@@ -8,12 +8,12 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import fedrf_kernels as fk
 import numpy as np
 import safetensors
 import torch
 from torch import Tensor
 
+import fedrf_kernels as fk
 from fedrf import storage
 from fedrf.data.client_data import unseen_notes
 from fedrf.data.description import Moments

@@ -21,6 +21,8 @@ _EXAMPLES = {
     "mmd": "fedrf mmd january.csv february.csv --json",
     "info": "fedrf info",
 }
+# By a flag's type, or by its number of values if that is not one.
+_TOML_TYPES: dict[object, tuple[type, ...]] = {int: (int,), float: (int, float), 0: (bool,), "+": (list,)}
 _INPUT = "a CSV, TSV, Parquet, .npy, .npz, .mat or safetensors file, a folder of them, or a folder of images"
 
 
@@ -184,8 +186,7 @@ def _read_toml(path: Path, parser: _Parser) -> dict[str, Any]:
             value = [str(name) if type(name) is int else name for name in (value if type(value) is list else [value])]
         elif flag.type in (None, str) and flag.nargs != 0 and type(value) is int:
             value = str(value)  # A client or a column may be named by a number.
-        kinds = {int: (int,), float: (int, float)}.get(flag.type, (str,))  # type: ignore[arg-type]
-        kinds = {0: (bool,), "+": (list,)}.get(flag.nargs, kinds)  # type: ignore[arg-type]
+        kinds = _TOML_TYPES.get(flag.type if flag.nargs is None else flag.nargs, (str,))
         if type(value) not in kinds or (flag.choices and value not in flag.choices):
             wanted = {bool: "true or false", int: "a whole number", float: "a number", str: "text in quotes"}[kinds[-1]]
             raise InputError(f"{path}: {key} must be {' or '.join(flag.choices or [wanted])}, not {value!r}.")

@@ -192,7 +192,7 @@ class DelimitedFile:
         for line, cells in self._records():
             if len(cells) != self._width:
                 raise InputError(
-                    f"{self.path}, line {line}: {len(cells)} cell{'s' * (len(cells) > 1)}, where the table has {self._width} columns. "
+                    f"{self.path}, line {line}: the table has {self._width} columns, but this row has {len(cells)}. "
                     f"Look for a missing or extra {self.delimiter!r}, an unclosed quote, or a note below the table."
                 )
 

@@ -13,7 +13,7 @@ from fedrf.data.options import MAX_CATEGORIES, MAX_CLASSES, MAX_COLUMNS
 class Moments(NamedTuple):
     """Count, mean and variance of each column's values, less the missing ones."""
 
-    count: np.ndarray
+    present: np.ndarray
     mean: np.ndarray
     variance: np.ndarray
 
@@ -29,8 +29,8 @@ class Moments(NamedTuple):
         return cls(count, mean, np.einsum("ij,ij->j", centred, centred) / np.maximum(count, 1))
 
     def merge(self, other: "Moments") -> "Moments":
-        count = self.count + other.count
-        share, step = other.count / np.maximum(count, 1), other.mean - self.mean
+        count = self.present + other.present
+        share, step = other.present / np.maximum(count, 1), other.mean - self.mean
         variance = (1 - share) * self.variance + share * other.variance + share * (1 - share) * step**2
         return Moments(count, self.mean + share * step, variance)
 
@@ -66,7 +66,7 @@ class Description:
 
     def public(self, *, source: bool, smallest_group: int) -> "Description":
         """What may leave the site. The target gives only its row count and its columns' names and kinds."""
-        shared = (self.moments.count >= smallest_group) & source
+        shared = (self.moments.present >= smallest_group) & source
         categories = self.categories if source else {name: [] for name in self.categories}
         return replace(self, categories=categories, moments=Moments(*np.where(shared, np.stack(self.moments), 0)))
 
@@ -76,7 +76,7 @@ class Description:
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Description":
         """Raises ValueError, or another error of a wrong type, unless ``state`` is a sound description."""
-        self = cls(**state | {"moments": Moments(*state["moments"].double().numpy())})
+        self = replace(cls(**state), moments=Moments(*state["moments"].double().numpy()))
         limits = [
             (self.classes, MAX_CLASSES),
             (self.columns or [], MAX_COLUMNS),

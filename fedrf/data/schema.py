@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from itertools import combinations
 from typing import Any
@@ -70,7 +70,7 @@ class Schema:
             return block.values
         values, gaps = block.values, np.isnan(block.values)
         if gaps.any():
-            for row, place in np.argwhere(gaps & (self.moments.count == 0))[:1]:
+            for row, place in np.argwhere(gaps & (self.moments.present == 0))[:1]:
                 problem = "the value is missing, and no mean of this column is known to fill it with"
                 refuse_cell(block.where(row), self.numbers[place], problem, "Fill it in, or pass --ignore")
             values = np.where(gaps, self.moments.mean, values)
@@ -99,7 +99,7 @@ class Schema:
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Schema":
-        return cls(**state | {"moments": Moments(*state["moments"].numpy())})
+        return replace(cls(**state), moments=Moments(*state["moments"].numpy()))
 
 
 def merge(descriptions: Mapping[str, Description], image_size: int) -> tuple[Schema, list[str]]:

@@ -99,7 +99,7 @@ class _Pass:
             categories={name: sorted(set(tally.counts) - {""}) for name, tally in self.texts.items()},
             classes=sorted(labels) if self.role == "required" else [],
             named={name: name in present for name in self.options.ignore + self.options.categorical},
-            empty=[name for name, count in zip(self.numbers, self.moments.count, strict=True) if not count],
+            empty=[name for name, count in zip(self.numbers, self.moments.present, strict=True) if not count],
             moments=self.moments,
         )
         return Survey(description, labels, first.label, self.notes)
@@ -156,7 +156,7 @@ class _Pass:
                 self.notes.append(f"{self.reader.path}: {tally.counts['']:,} rows have no category in {quote(name)}.")
 
     def _check_numbers(self) -> None:
-        filled = self.rows - self.moments.count
+        filled = self.rows - self.moments.present
         if filled.any():
             names = [self.numbers[place] for place in np.argsort(-filled, kind="stable") if filled[place]]
             self.notes.append(

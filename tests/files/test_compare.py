@@ -2,11 +2,11 @@
 
 import json
 
-import fedrf_kernels as fk
 import numpy as np
 import pytest
 import torch
 
+import fedrf_kernels as fk
 from fedrf import compare
 
 from .support import patients, refusal, succeed
