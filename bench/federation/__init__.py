@@ -1,0 +1,1 @@
+"""What crosses the network, what it costs and what it gives away."""
