@@ -1,0 +1,1 @@
+"""Separate organisations: the ServerApp and the ClientApp for Flower. See docs/flower.md."""
