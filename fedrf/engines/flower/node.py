@@ -1,0 +1,54 @@
+"""A site that lives on its node's disk between messages. Flower's own ``context.state`` loses large states silently."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from fedrf import control, storage
+from fedrf.data.options import ReadOptions
+from fedrf.engines.flower.settings import read_settings
+from fedrf.errors import explain
+from fedrf.messages import BadMessage
+from fedrf.site import Site
+
+STATE = "site.safetensors"
+_SETTINGS = {"data": str, "out": str, "device": "auto"}
+
+logger = logging.getLogger("fedrf")
+
+
+class NoAnswer(Exception):
+    """Its text is for the coordinator, and so quotes nothing of the site's."""
+
+
+def answer(name: str, request: bytes, node_config: Mapping[str, Any]) -> bytes:
+    """The site's reply. No other error than ``NoAnswer`` gets out, since Flower sends on the text of any."""
+    try:
+        return _answer(name, request, node_config)
+    except BadMessage as error:
+        raise NoAnswer(f"It dropped the request: {error}.") from None
+    except Exception as error:
+        logger.error("%s", explain(error), exc_info=not isinstance(error, ValueError | OSError))
+        if control.is_control(request):
+            return control.encode(error=f"{name} cannot go on. The cause is in its own log.")
+        raise NoAnswer("The cause is in its own log.") from None
+
+
+def _answer(name: str, request: bytes, node_config: Mapping[str, Any]) -> bytes:
+    options, own = read_settings(node_config, "node config", ReadOptions, _SETTINGS)
+    data, out = Path(own["data"]).expanduser(), Path(own["out"]).expanduser()
+    site = Site(name, data, options, out, discreet=True, device=own["device"], overwrite=False)
+    starts = control.is_control(request) and control.decode(request, "the server").get("action") != "finish"
+    out.mkdir(parents=True, exist_ok=True)
+    with FileLock(out / ".site.lock"):  # A process that outlived its node may still be at work here.
+        # A new run must not be refused because the data has changed since the last one.
+        if (out / STATE).exists() and not starts:
+            site.load_state_dict(storage.load(out / STATE, "site"))
+        reply = site.answer(request)
+        # A start that the site refuses leaves the earlier run as it was.
+        if not (starts and "error" in control.decode(reply, name)):
+            storage.save(out / STATE, "site", site.state_dict())
+    return reply
