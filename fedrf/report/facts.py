@@ -41,6 +41,9 @@ def facts_of(result: dict[str, Any]) -> dict[str, str]:
         f"{len(result['classes']):,} classes, {_input_text(result)}",
         "Target accuracy": _scores_text(scores) if scores else "unknown: the target has no labels to score",
     }
+    settings = result["settings"]
+    if (drawn := result["rounds"] * settings["local_steps"] * settings["batch_size"]) < max(result["rows"].values()):
+        facts["Rows used"] = f"at most {drawn:,} of each client's; for more, raise --batch-size or --local-steps"
     if result.get("holdout"):
         facts["Sources, held out"] = _scores_text(result["holdout"])
     if before := result.get("distances_before"):
