@@ -11,8 +11,8 @@ def add_gaussian_noise(vector: Tensor, sensitivity: float, epsilon: float, delta
 
     OpenDP samples from the system's entropy, in a way that leaks nothing through floating point.
     """
-    if not 0 < epsilon < math.inf or not 0 < delta < 1:
-        raise ValueError(f"epsilon must be positive and finite, and delta between 0 and 1; got {epsilon} and {delta}.")
+    if not 0 < epsilon <= 100 or not 0 < delta < 1:
+        raise ValueError(f"epsilon must be between 0 and 100, and delta between 0 and 1; got {epsilon} and {delta}.")
     try:
         import opendp.prelude as dp
     except ImportError as error:
@@ -25,8 +25,9 @@ def add_gaussian_noise(vector: Tensor, sensitivity: float, epsilon: float, delta
         profile = dp.c.make_zCDP_to_approxDP(dp.m.make_gaussian(*space, scale=deviation)).map(sensitivity)
         return bool(profile.epsilon(float(delta)) <= epsilon)
 
-    # The noise for ε in zero-concentrated privacy, by the simplest conversion, is ample: search below it.
+    # The mechanism is ρ-zCDP with ρ = sensitivity²/2σ², and ε lies between about ρ and ρ + 2√(ρ·log(1/δ)).
+    least = sensitivity / math.sqrt(2 * epsilon)
     ample = 2 * sensitivity * (math.sqrt(2 * math.log(1 / delta)) + math.sqrt(2 * epsilon)) / epsilon
-    deviation = dp.binary_search(private_enough, bounds=(min(ample, sensitivity) / 1000, ample))
+    deviation = least if private_enough(least) else dp.binary_search(private_enough, bounds=(least, ample))
     noisy = dp.m.make_gaussian(*space, scale=deviation)(vector.tolist())
     return torch.tensor(noisy, dtype=vector.dtype, device=vector.device), deviation**2

@@ -1,1 +1,309 @@
-"""Other tools."""
+"""Other tools' MMD losses, with their own arguments and conventions.
+
+Each is exact by default. ``num_frequencies=`` makes it linear in the rows through random features;
+then ``seed=`` chooses them, ``resample()`` redraws them and ``process_group=`` spans the global batch.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ._advice import BandwidthWatch
+from ._bandwidth import Given, parse_bandwidth
+from ._checks import check_count, check_tensor
+from ._exact import exact_mmd, pair_form
+from ._frequencies import Frequencies
+from ._loss import random_feature_mmd, side_sums
+from ._modes import result_dtype, widest_dtype
+from ._pair import Pair, check_samples, make_pair, weight_column, weight_sums
+from ._ranks import Ranks
+
+__all__ = ["GaussianKernel", "LMMDLoss", "MMDLoss", "MultipleKernelMaximumMeanDiscrepancy", "SamplesLoss"]
+
+
+def _refuse(option: str, value: object, supported: str) -> None:
+    raise ValueError(f"{option}={value!r} is not supported by fedrf; {supported}.")
+
+
+class _DropIn(nn.Module):
+    """Like the originals, it adds nothing to a ``state_dict``: the frequencies follow from the seed."""
+
+    def __init__(
+        self, kernel: str, num_frequencies: int | None, seed: int, process_group: "dist.ProcessGroup | None"
+    ) -> None:
+        super().__init__()
+        if process_group is not None and num_frequencies is None:
+            raise ValueError("process_group needs num_frequencies: the exact MMD needs all rows in one place.")
+        self._kernel = kernel
+        self._frequencies = None if num_frequencies is None else Frequencies(num_frequencies, kernel, seed)
+        self._ranks = None if process_group is None else Ranks(process_group)
+
+    def resample(self) -> None:
+        """Draw fresh frequencies, between steps. An exact loss has none."""
+        if self._frequencies is not None:
+            self._frequencies.resample()
+
+    def _pair(self, x: Tensor, y: Tensor, **options: Any) -> Pair:
+        return make_pair(x, y, across_ranks=self._ranks is not None, **options)
+
+    def _mmd(self, pair: Pair, bandwidth: Given, unbiased: bool = False) -> Tensor:
+        if self._frequencies is None:
+            return exact_mmd(pair, bandwidth, self._kernel, unbiased)
+        draw = self._frequencies.get(pair.x.shape[1], pair.x.device)
+        return random_feature_mmd(pair, draw, bandwidth, self._kernel, unbiased, self._ranks)
+
+    def _scatter(self, pair: Pair) -> tuple[Tensor, Tensor]:
+        """Σ‖z − mean‖² over the pooled rows of all ranks, detached, or 1 if that is 0; and their number."""
+        z = torch.cat([pair.x.detach(), pair.y.detach()]).to(result_dtype(pair.x.dtype))
+        count = torch.full((), z.shape[0], dtype=widest_dtype(z.device), device=z.device)
+        if self._ranks is None:
+            mean = z.mean(0)
+        else:
+            totals = self._ranks.add(torch.cat([z.sum(0, dtype=count.dtype), count[None]]))
+            mean, count = (totals[:-1] / totals[-1]).to(z.dtype), totals[-1]
+        scatter = z.sub_(mean).square_().sum().to(count.dtype)
+        scatter = scatter if self._ranks is None else self._ranks.add(scatter)
+        return torch.where(scatter == 0, 1, scatter), count
+
+
+class SamplesLoss(_DropIn):
+    """GeomLoss's ``SamplesLoss`` for ``"gaussian"`` and ``"laplacian"``: half the biased squared MMD.
+
+    Call it as ``loss(x, y)`` or ``loss(a, x, b, y)``, on ``(n, dim)`` or batches ``(B, n, dim)``.
+    Weights are used as given, without normalising. Arguments that GeomLoss ignores for these
+    losses, or that only steer how it computes them, are accepted and have no effect.
+
+    >>> loss = SamplesLoss("gaussian", blur=1.0)
+    >>> round(float(loss(torch.tensor([[0.0]]), torch.tensor([[1.0]]))), 6)
+    0.393469
+    """
+
+    def __init__(
+        self,
+        loss: str = "sinkhorn",
+        p: int = 2,
+        blur: float = 0.05,
+        reach: float | None = None,
+        diameter: float | None = None,
+        scaling: float = 0.5,
+        truncate: float | None = 5,
+        cost: object = None,
+        kernel: object = None,
+        cluster_scale: float | None = None,
+        debias: bool = True,
+        potentials: bool = False,
+        verbose: bool = False,
+        backend: str = "auto",
+        *,
+        num_frequencies: int | None = None,
+        seed: int = 0,
+        process_group: "dist.ProcessGroup | None" = None,
+    ) -> None:
+        if loss not in ("gaussian", "laplacian"):
+            _refuse("loss", loss, 'it has "gaussian" and "laplacian"')
+        for option, value in (("reach", reach), ("cost", cost), ("kernel", kernel), ("potentials", potentials or None)):
+            if value is not None:
+                _refuse(option, value, "leave it out")
+        if backend not in ("auto", "tensorized", "online", "multiscale"):
+            _refuse("backend", backend, "leave it out")
+        super().__init__(loss, num_frequencies, seed, process_group)
+        self.loss, self.blur = loss, blur
+        self._watch = BandwidthWatch()
+        self._blur()
+
+    def forward(self, *args: Tensor) -> Tensor:
+        if len(args) not in (2, 4):
+            raise ValueError(
+                f"SamplesLoss takes (x, y) or (a, x, b, y), and no cluster labels; got {len(args)} arguments."
+            )
+        a, x, b, y = args if len(args) == 4 else (None, args[0], None, args[1])
+        check_tensor("x", x)
+        check_tensor("y", y)
+        if x.ndim != 3:
+            return self._half_mmd(a, x, b, y)
+        if y.ndim != 3 or any(tensor.shape[:1] != x.shape[:1] for tensor in args):
+            raise ValueError(f"The batch sizes differ: the shapes are {[tuple(tensor.shape) for tensor in args]}.")
+        return torch.stack(
+            [self._half_mmd(a if a is None else a[i], x[i], b if b is None else b[i], y[i]) for i in range(x.shape[0])]
+        )
+
+    def _blur(self) -> Given:
+        blur = parse_bandwidth(self.blur)
+        if isinstance(blur, str):
+            raise ValueError(f"blur must be a positive number; got {blur!r}.")
+        return blur
+
+    def _half_mmd(self, a: Tensor | None, x: Tensor, b: Tensor | None, y: Tensor) -> Tensor:
+        pair, blur = self._pair(x, y), self._blur()
+        if a is not None and b is not None:
+            a, b = (w.squeeze(1) if w.ndim == 2 else w for w in (a, b))
+            pair = Pair(pair.x, pair.y, weight_column("a", a, pair.x), weight_column("b", b, pair.y))
+        self._watch.observe(pair, blur)
+        if a is None:
+            return 0.5 * self._mmd(pair, blur)
+        if self._frequencies is None:
+            masses = [weight_sums(*side)[0, 0] for side in pair.sides()]
+            signs = 2 * torch.eye(2, dtype=masses[0].dtype, device=x.device) - 1
+            value = pair_form(pair, signs, blur, self._kernel) + (masses[0] - masses[1]).square()
+        else:
+            draw = self._frequencies.get(x.shape[1], x.device)
+            sketches, _, poison = side_sums(pair, draw, blur, self._kernel, self._ranks)
+            value = (sketches[0] - sketches[1]).square().sum() + poison
+        return (0.5 * value).to(result_dtype(pair.x.dtype))
+
+
+class MMDLoss(_DropIn):
+    """DeepDA's ``MMDLoss``: the biased MMD of Σⱼ exp(−r² / (b · kernel_mulʲ)), with j centred on 0.
+
+    b is the detached mean of r² over distinct pooled rows, or ``fix_sigma``, which DeepDA itself ignores.
+    """
+
+    def __init__(
+        self,
+        kernel_type: str = "rbf",
+        kernel_mul: float = 2.0,
+        kernel_num: int = 5,
+        fix_sigma: float | None = None,
+        *,
+        num_frequencies: int | None = None,
+        seed: int = 0,
+        process_group: "dist.ProcessGroup | None" = None,
+        **kwargs: object,
+    ) -> None:
+        if kernel_type not in ("rbf", "linear") or (kernel_type == "linear" and num_frequencies is not None):
+            _refuse("kernel_type", kernel_type, 'it has "rbf" and, without num_frequencies, "linear"')
+        # DeepDA's trainer passes the same settings to each of its losses.
+        for option in kwargs.keys() - {"max_iter", "num_class", "loss_type", "gamma"}:
+            _refuse(option, kwargs[option], "leave it out")
+        check_count("kernel_num", kernel_num)
+        if not kernel_mul > 0 or (fix_sigma or 0) < 0:
+            raise ValueError(f"kernel_mul and fix_sigma must be positive; got {kernel_mul} and {fix_sigma}.")
+        super().__init__("gaussian", num_frequencies, seed, process_group)
+        self.kernel_type, self.kernel_mul, self.kernel_num, self.fix_sigma = (
+            kernel_type,
+            kernel_mul,
+            kernel_num,
+            fix_sigma,
+        )
+
+    def forward(self, source: Tensor, target: Tensor) -> Tensor:
+        pair = self._pair(source, target)
+        if self.kernel_type == "linear":
+            dtype = result_dtype(pair.x.dtype)
+            return (pair.x.mean(0, dtype=dtype) - pair.y.mean(0, dtype=dtype)).square().sum()
+        return self._summed_kernels(pair)
+
+    def _summed_kernels(self, pair: Pair) -> Tensor:
+        width: Tensor | float | None = self.fix_sigma
+        if not width:
+            scatter, count = self._scatter(pair)
+            width = 2 * scatter / (count - 1)
+        powers = torch.arange(self.kernel_num, dtype=widest_dtype(pair.x.device), device=pair.x.device)
+        sigmas = (width * self.kernel_mul ** (powers - self.kernel_num // 2) / 2).sqrt()
+        return self.kernel_num * self._mmd(pair, sigmas)
+
+
+class LMMDLoss(MMDLoss):
+    """DeepDA's ``LMMDLoss``: :class:`MMDLoss` within each class, times a schedule that rises from 0.
+
+    It averages over the classes that are among the source's labels and among the target's most
+    likely classes. As in DeepDA, ``target_logits`` are probabilities, and the result has shape ``(1,)``.
+    """
+
+    def __init__(
+        self,
+        num_class: int,
+        kernel_type: str = "rbf",
+        kernel_mul: float = 2.0,
+        kernel_num: int = 5,
+        fix_sigma: float | None = None,
+        gamma: float = 1.0,
+        max_iter: int = 1000,
+        **kwargs: Any,
+    ) -> None:
+        if kernel_type != "rbf":
+            _refuse("kernel_type", kernel_type, 'LMMDLoss has only "rbf"')
+        check_count("num_class", num_class)
+        super().__init__(kernel_type, kernel_mul, kernel_num, fix_sigma, **kwargs)
+        self.num_class, self.gamma, self.max_iter = num_class, gamma, max_iter
+        # A tensor, so that torch.compile does not compile anew for each step.
+        self._iteration = torch.zeros((), dtype=torch.float64, device="cpu")
+
+    @property
+    def curr_iter(self) -> int:
+        return int(self._iteration)
+
+    @curr_iter.setter
+    def curr_iter(self, value: int) -> None:
+        self._iteration = torch.tensor(value, dtype=torch.float64, device="cpu")
+
+    def lamb(self) -> float:
+        return math.tanh(self.gamma * self.curr_iter / self.max_iter / 2)
+
+    def step(self) -> None:
+        self._iteration = (self._iteration + 1).clamp_max(self.max_iter)
+
+    def forward(self, source: Tensor, target: Tensor, source_label: Tensor, target_logits: Tensor) -> Tensor:  # type: ignore[override]
+        pair = self._pair(
+            source, target, x_labels=source_label, y_labels=target_logits.detach(), num_classes=self.num_class
+        )
+        assert pair.y_weights is not None
+        votes = (pair.y_weights.argmax(1, keepdim=True) == torch.arange(self.num_class, device=target.device)).sum(0)
+        votes = votes if self._ranks is None else self._ranks.add(votes)
+        value = self._summed_kernels(pair._replace(y_weights=pair.y_weights * (votes > 0)))
+        schedule = torch.tanh(self.gamma * self._iteration / self.max_iter / 2)
+        self.step()
+        return value.reshape(1) * schedule
+
+
+class GaussianKernel(nn.Module):
+    """TLlib's kernel settings: σ² is ``alpha`` × the pooled mean of r², or ``sigma``² without running stats."""
+
+    def __init__(self, sigma: float | None = None, track_running_stats: bool = True, alpha: float = 1.0) -> None:
+        super().__init__()
+        if sigma is None and not track_running_stats:
+            raise ValueError("GaussianKernel needs sigma when track_running_stats is False.")
+        self.sigma_square = None if sigma is None else torch.tensor(sigma * sigma, dtype=torch.float64)
+        self.track_running_stats, self.alpha = track_running_stats, alpha
+
+
+class MultipleKernelMaximumMeanDiscrepancy(_DropIn):
+    """TLlib's MK-MMD: the unbiased MMD of the sum of ``kernels``, plus 2/(n − 1), for batches of equal size.
+
+    ``kernels`` are :class:`GaussianKernel` objects, ours or TLlib's.
+    """
+
+    def __init__(
+        self,
+        kernels: Sequence[Any],
+        linear: bool = False,
+        *,
+        num_frequencies: int | None = None,
+        seed: int = 0,
+        process_group: "dist.ProcessGroup | None" = None,
+    ) -> None:
+        if linear:
+            _refuse("linear", linear, "num_frequencies= is its way to linear time")
+        kernels = list(kernels)
+        if not kernels or not all(type(kernel).__name__ == "GaussianKernel" for kernel in kernels):
+            _refuse("kernels", kernels, "it takes a list of one or more GaussianKernel")
+        super().__init__("gaussian", num_frequencies, seed, process_group)
+        self.kernels = kernels
+        self._fixed = [None if kernel.track_running_stats else float(kernel.sigma_square) for kernel in kernels]
+
+    def forward(self, z_s: Tensor, z_t: Tensor) -> Tensor:
+        z_s, z_t = check_samples(z_s, z_t)
+        if z_s.shape[0] != z_t.shape[0]:
+            raise ValueError(f"z_s has {z_s.shape[0]} rows and z_t has {z_t.shape[0]}; this loss needs equal sizes.")
+        pair = self._pair(z_s, z_t, unbiased=True)
+        scatter, count = self._scatter(pair)
+        variances = [
+            kernel.alpha * 2 * scatter / count if fixed is None else torch.full_like(scatter, fixed)
+            for kernel, fixed in zip(self.kernels, self._fixed, strict=True)
+        ]
+        value = len(variances) * self._mmd(pair, torch.stack(variances).sqrt(), unbiased=True)
+        return value + (2 / (count / 2 - 1)).to(value.dtype)

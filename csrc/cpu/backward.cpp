@@ -27,17 +27,32 @@ struct Workspace {
 
 // Each of these leaves slope · gain in `space.slopes`, with `gain` given per frequency or 1 if null.
 
+template <int kRows>
+FEDRF_INLINE void one_sine_rows(const float* turns, const float* offset, const float* amplitude, const Vec* z,
+                                const Vec* weights, Vec* out) {
+  constexpr int kCount = kRows * kTileVectors;
+  Vec sines[kCount];
+  Angles<kCount>([&](int v) { return z[v] * turns[v / kTileVectors] - offset[v / kTileVectors]; }).sines(sines);
+  FEDRF_UNROLL for (int v = 0; v < kCount; ++v) sines[v] *= amplitude[v / kTileVectors] * weights[v % kTileVectors];
+  FEDRF_UNROLL for (int v = 0; v < kCount; ++v) out[v] = sines[v];
+}
+
 void slopes_from_one_sine(const Problem& problem, const Upstream& upstream, const Workspace& space, Panels z,
                           Range chunk, const float* gain) {
+  const float *turns = problem.turns + chunk.begin, *offset = upstream.offset + chunk.begin;
+  float amplitude[kLongestChunk];
+  for (int64_t j = chunk.begin; j < chunk.end; ++j) {
+    amplitude[j - chunk.begin] = upstream.amplitude[j] * (gain ? gain[j] : 1.f);
+  }
   for (int64_t panel = 0; panel < space.block.panels; ++panel) {
-    const Vec *weights = space.block.weights.at(panel), *in = z.at(panel);
+    const Vec *in = z.at(panel), *weights = space.block.weights.at(panel);
     Vec* out = space.slopes.at(panel);
-    _Pragma("GCC unroll 2") for (int64_t j = chunk.begin; j < chunk.end; ++j, in += kTileVectors, out += kTileVectors) {
-      const float turns = problem.turns[j], offset = upstream.offset[j];
-      const float amplitude = gain ? upstream.amplitude[j] * gain[j] : upstream.amplitude[j];
-      Vec angles[kTileVectors];
-      FEDRF_UNROLL for (int v = 0; v < kTileVectors; ++v) angles[v] = reduce(in[v] * turns - offset);
-      FEDRF_UNROLL for (int v = 0; v < kTileVectors; ++v) out[v] = (amplitude * weights[v]) * sine(angles[v]);
+    int64_t j = 0;
+    for (; j + 2 <= chunk.size(); j += 2) {
+      one_sine_rows<2>(turns + j, offset + j, amplitude + j, in + j * kTileVectors, weights, out + j * kTileVectors);
+    }
+    for (; j < chunk.size(); ++j) {
+      one_sine_rows<1>(turns + j, offset + j, amplitude + j, in + j * kTileVectors, weights, out + j * kTileVectors);
     }
   }
 }
@@ -54,10 +69,13 @@ void slopes_from_both(const Problem& problem, const Upstream& upstream, const Wo
       const float turns = problem.turns[chunk.begin + j], factor = gain ? gain[chunk.begin + j] : 1.f;
       const Vec *in = z.at(panel, j), *sine_factors = space.sine_factors.at(panel, j);
       Vec *out = space.slopes.at(panel, j), *cosines = space.cosines.at(panel, j), *sines = space.sines.at(panel, j);
+      const Angles<kTileVectors> angles([&](int v) { return in[v] * turns; });
+      Vec c[kTileVectors], s[kTileVectors];
+      angles.cosines(c);
+      angles.sines(s);
       FEDRF_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-        const Vec angle = reduce(in[v] * turns), c = cosine(angle), s = sine(angle);
-        out[v] = factor * (out[v] * c - sine_factors[v] * s);
-        if (need_weights) cosines[v] = c, sines[v] = s;
+        out[v] = factor * (out[v] * c[v] - sine_factors[v] * s[v]);
+        if (need_weights) cosines[v] = c[v], sines[v] = s[v];
       }
     }
   }

@@ -93,17 +93,23 @@ inline void transpose(const float* in, int64_t in_step, int64_t rows, int64_t co
 class Block {
  public:
   Block(const Problem& problem, Arena& arena)
-      : problem_(problem),
-        x(arena.panels(round_up(problem.dim, 4))),
+      : x(arena.panels(round_up(problem.dim, 4))),
         weights(arena.panels(round_up(problem.groups, 4))),
+        problem_(problem),
         strip_(arena.floats(kTileRows * kDepth)) {}
+
+  const Panels x, weights;
+  Range rows{};
+  int64_t panels = 0;
 
   // Moves on to these rows and loads their weights. Lanes past the last row get weight 0.
   void start(Range block_rows) {
     rows = block_rows;
     panels = ceil_div(rows.size(), kPanelWidth);
     if (problem_.weights.data) return load(problem_.weights, problem_.groups, nullptr, weights);
-    for (int64_t i = 0; i < panels * kPanelWidth; ++i) weights.floats(i / kPanelWidth)[i % kPanelWidth] = i < rows.size();
+    for (int64_t i = 0; i < panels * kPanelWidth; ++i) {
+      weights.floats(i / kPanelWidth)[i % kPanelWidth] = i < rows.size();
+    }
   }
 
   void load_samples() {
@@ -179,13 +185,6 @@ class Block {
   }
 
   const Problem& problem_;
-
- public:
-  const Panels x, weights;
-  Range rows{};
-  int64_t panels = 0;
-
- private:
   float* strip_;
 };
 
@@ -201,6 +200,7 @@ void for_each_block(const Problem& problem, Range rows, Visit visit) {
 }
 
 // Frequencies that are worked on at once. With one pass over dim, their phases stay near L1.
-inline int64_t frequency_chunk(const Problem& problem) { return problem.dim <= kDepth / 2 ? 48 : 132; }
+constexpr int64_t kLongestChunk = 132;
+inline int64_t frequency_chunk(const Problem& problem) { return problem.dim <= kDepth / 2 ? 48 : kLongestChunk; }
 
 }  // namespace fedrf::cpu

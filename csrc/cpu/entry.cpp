@@ -205,7 +205,9 @@ Tensor median_distance(const Tensor& any_rows) {
   std::vector<float> squares(count * count);
   const int64_t grain = kWorkPerThread / (kSide * kSide * (dim + 16)) + 1;
   at::parallel_for(0, tiles.size(), grain, [&](int64_t begin, int64_t end) {
-    for (int64_t t = begin; t < end; ++t) squared_distances(data, count, dim, tiles[t].first, tiles[t].second, squares.data());
+    for (int64_t t = begin; t < end; ++t) {
+      squared_distances(data, count, dim, tiles[t].first, tiles[t].second, squares.data());
+    }
   });
   auto end = squares.begin();
   for (int64_t i = 0; i < count; ++i) {

@@ -14,34 +14,39 @@ struct Workspace {
   Panels z, sines;
 };
 
-void add_one_group(const Problem& problem, const Workspace& space, Range chunk, double* sums) {
-  for (int64_t j = chunk.begin; j < chunk.end; ++j) {
-    const float turns = problem.turns[j];
-    Vec cosines = {}, sines = {};
-    for (int64_t panel = 0; panel < space.block.panels; ++panel) {
-      const Vec *z = space.z.at(panel, j - chunk.begin), *weights = space.block.weights.at(panel);
-      FEDRF_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-        const Vec angle = reduce(z[v] * turns);
-        cosines += weights[v] * cosine(angle);
-        sines += weights[v] * sine(angle);
-      }
-    }
-    sums[j] += sum_lanes(cosines);
-    sums[problem.frequencies + j] += sum_lanes(sines);
+template <int kRows>
+FEDRF_INLINE void add_rows(const Problem& problem, const Workspace& space, int64_t j, int64_t row, double* sums) {
+  constexpr int kCount = kRows * kTileVectors;
+  Vec cosines[kRows] = {}, sines[kRows] = {}, values[kCount];
+  for (int64_t panel = 0; panel < space.block.panels; ++panel) {
+    const Vec *z = space.z.at(panel, row), *weights = space.block.weights.at(panel);
+    const Angles<kCount> angles([&](int v) { return z[v] * problem.turns[j + v / kTileVectors]; });
+    angles.sines(values);
+    FEDRF_UNROLL for (int v = 0; v < kCount; ++v) sines[v / kTileVectors] += weights[v % kTileVectors] * values[v];
+    angles.cosines(values);
+    FEDRF_UNROLL for (int v = 0; v < kCount; ++v) cosines[v / kTileVectors] += weights[v % kTileVectors] * values[v];
   }
+  FEDRF_UNROLL for (int r = 0; r < kRows; ++r) {
+    sums[j + r] += sum_lanes(cosines[r]);
+    sums[problem.frequencies + j + r] += sum_lanes(sines[r]);
+  }
+}
+
+void add_one_group(const Problem& problem, const Workspace& space, Range chunk, double* sums) {
+  int64_t j = chunk.begin;
+  for (; j + 2 <= chunk.end; j += 2) add_rows<2>(problem, space, j, j - chunk.begin, sums);
+  for (; j < chunk.end; ++j) add_rows<1>(problem, space, j, j - chunk.begin, sums);
 }
 
 void add_groups(const Problem& problem, const Workspace& space, Range chunk, double* sums) {
   const Block& block = space.block;
   for (int64_t panel = 0; panel < block.panels; ++panel) {
     for (int64_t j = 0; j < chunk.size(); ++j) {
-      const float turns = problem.turns[chunk.begin + j];
-      Vec *z = space.z.at(panel, j), *sines = space.sines.at(panel, j);
-      FEDRF_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-        const Vec angle = reduce(z[v] * turns);
-        z[v] = cosine(angle);
-        sines[v] = sine(angle);
-      }
+      Vec *z = space.z.at(panel, j), cosines[kTileVectors], sines[kTileVectors];
+      const Angles<kTileVectors> angles([&](int v) { return z[v] * problem.turns[chunk.begin + j]; });
+      angles.cosines(cosines);
+      angles.sines(sines);
+      FEDRF_UNROLL for (int v = 0; v < kTileVectors; ++v) z[v] = cosines[v], space.sines.at(panel, j)[v] = sines[v];
     }
   }
   const int64_t step = 2 * problem.frequencies;

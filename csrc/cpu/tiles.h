@@ -32,7 +32,7 @@ FEDRF_INLINE void multiply_strip(Scalars a, int64_t depth, Panels b, int64_t pan
     Vec sums[kRows][kTileVectors] = {};
     Vec* out = c.at(panel);
     if (accumulate) {
-      FEDRF_UNROLL for (int line = 0; line < kRows * kPanelWidth; line += 16) __builtin_prefetch(c.floats(panel) + line);
+      FEDRF_UNROLL for (int at = 0; at < kRows * kPanelWidth; at += 16) __builtin_prefetch(c.floats(panel) + at);
     }
     const Vec* samples = b.at(panel);
     const float* column = a.data;

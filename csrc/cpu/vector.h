@@ -56,6 +56,13 @@ FEDRF_INLINE Vec nearest_integer(Vec v) {
 #endif
 }
 
+// Stops the compiler from sorting interleaved work back into one chain after another.
+FEDRF_INLINE void keep_order([[maybe_unused]] Vec& v) {
+#if defined(__AVX2__) && !defined(FEDRF_EMULATE_AVX512)
+  asm volatile("" : "+v"(v));
+#endif
+}
+
 FEDRF_INLINE float sum_lanes(Vec v) {
   typedef float Quad __attribute__((vector_size(16)));
   Quad quad = {v[0], v[1], v[2], v[3]};

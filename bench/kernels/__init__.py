@@ -1,0 +1,1 @@
+"""Speed, memory and error of the kernels and losses, beside their peers."""

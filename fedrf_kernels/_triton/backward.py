@@ -1,0 +1,182 @@
+"""The sketch's gradients.
+
+With upstream gradients a and b of the cosines and sines, a phase's slope is Σ_groups w·(b·cos z − a·sin z).
+Then dx = (scale · slope) Ω, dΩ = (scale · slope)ᵀ x and dw = a·cos z + b·sin z.
+"""
+
+import triton
+import triton.language as tl
+
+from .planes import dot_planes, inner_products, load_planes, narrow, split
+from .trig import TURN, cos, sin
+
+
+@triton.jit
+def _group_slopes(
+    z: tl.tensor,
+    weights: tl.tensor,
+    grad: tl.tensor,
+    i: tl.tensor,
+    j: tl.tensor,
+    rows: tl.tensor,
+    N: tl.constexpr,
+    GROUPS: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tensor:
+    a, b = tl.zeros_like(z), tl.zeros_like(z)
+    for start in range(0, GROUPS, 16):
+        g = start + tl.arange(0, 16)
+        inside = (i[:, None] < rows) & (g[None, :] < GROUPS)
+        weight = tl.load(weights + i[:, None].to(tl.int64) * GROUPS + g[None, :], inside, 0.0)
+        pointers, inside = grad + g[:, None].to(tl.int64) * 2 * N + j[None, :], (g[:, None] < GROUPS) & (j[None, :] < N)
+        a = tl.dot(weight, tl.load(pointers, inside, 0.0), a, input_precision=PRECISION)
+        b = tl.dot(weight, tl.load(pointers + N, inside, 0.0), b, input_precision=PRECISION)
+    return b * cos(z) - a * sin(z)
+
+
+@triton.jit
+def _apply_weights(
+    values: tl.tensor, weights: tl.tensor, i: tl.tensor, rows: tl.tensor, GROUPS: tl.constexpr
+) -> tl.tensor:
+    """Multiply by a single group's weights. Rows of weight 0, which may hold NaN, become 0."""
+    if GROUPS > 1:
+        largest = tl.zeros([i.shape[0]], tl.float32)
+        for start in range(0, GROUPS, 16):
+            g = start + tl.arange(0, 16)
+            inside = (i[:, None] < rows) & (g[None, :] < GROUPS)
+            weight = tl.load(weights + i[:, None].to(tl.int64) * GROUPS + g[None, :], inside, 0.0)
+            largest += tl.sum(tl.abs(weight), 1)
+        values = tl.where(largest[:, None] == 0, 0.0, values)
+    elif weights is not None:
+        weight = tl.load(weights + i, i < rows, 0.0)[:, None]
+        values = tl.where(weight == 0, 0.0, values * weight)
+    return values
+
+
+@triton.jit(do_not_specialize=["rows"])
+def fused_kernel(
+    x: tl.tensor,
+    omega: tl.tensor,
+    weights: tl.tensor,
+    scale: tl.tensor,
+    grad: tl.tensor,
+    x_grad: tl.tensor,
+    rows: tl.int32,
+    x_plane: int,
+    omega_plane: int,
+    normaliser: float,
+    N: tl.constexpr,
+    WIDTH: tl.constexpr,
+    GROUPS: tl.constexpr,
+    X_SPLIT: tl.constexpr,
+    OMEGA_SPLIT: tl.constexpr,
+    PRECISION: tl.constexpr,
+    DIM: tl.constexpr,
+    FREQUENCIES: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """dx for narrow samples, which stay on chip with their gradient while the frequencies stream past.
+
+    For one group ``grad`` holds (r, φ), with b·cos z − a·sin z = r·sin(φ − z): one sine per element.
+    """
+    i = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    k = tl.arange(0, WIDTH)
+    high, low = load_planes(x, x_plane, i, rows, k, WIDTH, X_SPLIT)
+    total = tl.zeros([ROWS, WIDTH], tl.float32)
+    for start in range(0, N, FREQUENCIES):
+        j = start + tl.arange(0, FREQUENCIES)
+        w, w_low = load_planes(omega, omega_plane, j, N, k, WIDTH, OMEGA_SPLIT)
+        scales = tl.load(scale + j, j < N, 0.0)[None, :]
+        product = tl.zeros([ROWS, FREQUENCIES], tl.float32)
+        z = dot_planes(high, low, tl.trans(w), tl.trans(w_low), product, X_SPLIT, OMEGA_SPLIT) * scales
+        if GROUPS == 1:
+            amplitude, offset = tl.load(grad + j, j < N, 0.0)[None, :], tl.load(grad + N + j, j < N, 0.0)[None, :]
+            slopes = (amplitude * scales) * sin(offset - z)
+        else:
+            slopes = scales * _group_slopes(z, weights, grad, i, j, rows, N, GROUPS, PRECISION)
+        slopes_high, slopes_low = split(slopes)
+        total = dot_planes(slopes_high, slopes_low, w, w_low, total, X_SPLIT, OMEGA_SPLIT)
+    total = _apply_weights(total * normaliser, weights, i, rows, GROUPS)
+    pointers = x_grad + i[:, None].to(tl.int64) * DIM + k[None, :]
+    tl.store(pointers, narrow(total, x_grad.dtype.element_ty), (i[:, None] < rows) & (k[None, :] < DIM))
+
+
+@triton.jit(do_not_specialize=["rows", "kept"])
+def slopes_kernel(
+    x: tl.tensor,
+    omega: tl.tensor,
+    weights: tl.tensor,
+    scale: tl.tensor,
+    grad: tl.tensor,
+    phases: tl.tensor,
+    out: tl.tensor,
+    rows: tl.int32,
+    kept: tl.int32,
+    x_plane: int,
+    omega_plane: int,
+    normaliser: float,
+    N: tl.constexpr,
+    WIDTH: tl.constexpr,
+    GROUPS: tl.constexpr,
+    X_SPLIT: tl.constexpr,
+    OMEGA_SPLIT: tl.constexpr,
+    PRECISION: tl.constexpr,
+    FREQUENCIES: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """scale · slope to ``out``, (rows, planes, N), for cuBLAS to multiply by Ω or x."""
+    across: tl.constexpr = (N + FREQUENCIES - 1) // FREQUENCIES
+    i = tl.program_id(0) // across * ROWS + tl.arange(0, ROWS)
+    j = tl.program_id(0) % across * FREQUENCIES + tl.arange(0, FREQUENCIES)
+    inside = (i[:, None] < rows) & (j[None, :] < N)
+    scales = tl.load(scale + j, j < N, 0.0)[None, :]
+    if kept != 0:
+        z = tl.load(phases + i[:, None].to(tl.int64) * N + j[None, :], inside, 0.0).to(tl.float32) * TURN
+    else:
+        z = inner_products(x, x_plane, i, rows, omega, omega_plane, j, N, WIDTH, DEPTH, X_SPLIT, OMEGA_SPLIT) * scales
+    if GROUPS == 1:
+        a, b = tl.load(grad + j, j < N, 0.0)[None, :], tl.load(grad + N + j, j < N, 0.0)[None, :]
+        slopes = b * cos(z) - a * sin(z)
+    else:
+        slopes = _group_slopes(z, weights, grad, i, j, rows, N, GROUPS, PRECISION)
+    high, low = split(_apply_weights(slopes * (scales * normaliser), weights, i, rows, GROUPS))
+    pointers = out + i[:, None].to(tl.int64) * (2 * N if X_SPLIT else N) + j[None, :]
+    tl.store(pointers, high, inside)
+    if X_SPLIT:
+        tl.store(pointers + N, low, inside)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def weights_kernel(
+    x: tl.tensor,
+    omega: tl.tensor,
+    scale: tl.tensor,
+    grad: tl.tensor,
+    weights_grad: tl.tensor,
+    rows: tl.int32,
+    x_plane: int,
+    omega_plane: int,
+    normaliser: float,
+    N: tl.constexpr,
+    WIDTH: tl.constexpr,
+    GROUPS: tl.constexpr,
+    X_SPLIT: tl.constexpr,
+    OMEGA_SPLIT: tl.constexpr,
+    PRECISION: tl.constexpr,
+    FREQUENCIES: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    i = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    g = tl.program_id(1) * 16 + tl.arange(0, 16)
+    total = tl.zeros([ROWS, 16], tl.float32)
+    for start in range(0, N, FREQUENCIES):
+        j = start + tl.arange(0, FREQUENCIES)
+        product = inner_products(x, x_plane, i, rows, omega, omega_plane, j, N, WIDTH, DEPTH, X_SPLIT, OMEGA_SPLIT)
+        z = product * tl.load(scale + j, j < N, 0.0)[None, :]
+        pointers, inside = grad + g[None, :].to(tl.int64) * 2 * N + j[:, None], (j[:, None] < N) & (g[None, :] < GROUPS)
+        part = tl.dot(cos(z), tl.load(pointers, inside, 0.0), input_precision=PRECISION)
+        total += tl.dot(sin(z), tl.load(pointers + N, inside, 0.0), part, input_precision=PRECISION)
+    pointers = weights_grad + i[:, None].to(tl.int64) * GROUPS + g[None, :]
+    tl.store(pointers, total * normaliser, (i[:, None] < rows) & (g[None, :] < GROUPS))

@@ -1,0 +1,90 @@
+"""The sketch. Each program owns some frequencies and a run of rows, and writes partial sums: no atomics."""
+
+import triton
+import triton.language as tl
+
+from .planes import dot_planes, inner_products, load_planes
+from .trig import cos, fraction_of_turn, sin
+
+
+@triton.jit(do_not_specialize=["rows", "run", "keep"])
+def sketch_kernel(
+    x: tl.tensor,
+    omega: tl.tensor,
+    weights: tl.tensor,
+    scale: tl.tensor,
+    sums: tl.tensor,
+    phases: tl.tensor,
+    rows: tl.int32,
+    run: tl.int32,
+    keep: tl.int32,
+    x_plane: int,
+    omega_plane: int,
+    normaliser: float,
+    N: tl.constexpr,
+    WIDTH: tl.constexpr,
+    GROUPS: tl.constexpr,
+    X_SPLIT: tl.constexpr,
+    OMEGA_SPLIT: tl.constexpr,
+    PRECISION: tl.constexpr,
+    MOMENT: tl.constexpr,
+    GROUP_TILE: tl.constexpr,
+    FREQUENCIES: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """``sums`` is (runs, GROUPS, 2N). With MOMENT each term is multiplied by xΩᵀ, for the scale's gradient."""
+    j = tl.program_id(0) * FREQUENCIES + tl.arange(0, FREQUENCIES)
+    g = tl.program_id(2) * GROUP_TILE + tl.arange(0, GROUP_TILE)
+    begin = tl.program_id(1) * run
+    end = tl.minimum(begin + run, rows)
+    scales = tl.load(scale + j, j < N, 0.0)[:, None]
+    if WIDTH == DEPTH:
+        w, w_low = load_planes(omega, omega_plane, j, N, tl.arange(0, DEPTH), WIDTH, OMEGA_SPLIT)
+    if GROUPS == 1:
+        cos_sum = tl.zeros([FREQUENCIES], tl.float32)
+    else:
+        cos_sum = tl.zeros([FREQUENCIES, GROUP_TILE], tl.float32)
+    sin_sum = cos_sum
+
+    for start in range(begin, end, ROWS):
+        i = start + tl.arange(0, ROWS)
+        if WIDTH == DEPTH:
+            high, low = load_planes(x, x_plane, i, end, tl.arange(0, DEPTH), WIDTH, X_SPLIT)
+            product = tl.zeros([FREQUENCIES, ROWS], tl.float32)
+            product = dot_planes(w, w_low, tl.trans(high), tl.trans(low), product, OMEGA_SPLIT, X_SPLIT)
+        else:
+            product = inner_products(omega, omega_plane, j, N, x, x_plane, i, end, WIDTH, DEPTH, OMEGA_SPLIT, X_SPLIT)
+        if phases is not None:  # noqa: SIM102 (the first test is made when compiling)
+            if (keep != 0) & (tl.program_id(2) == 0):
+                pointers = phases + i[None, :].to(tl.int64) * N + j[:, None]
+                tl.store(pointers, fraction_of_turn(product * scales), (i[None, :] < end) & (j[:, None] < N))
+
+        if GROUPS > 1:
+            inside = (i[:, None] < end) & (g[None, :] < GROUPS)
+            weight = tl.load(weights + i[:, None].to(tl.int64) * GROUPS + g[None, :], inside, 0.0)
+            product = tl.where(tl.max(tl.abs(weight), 1)[None, :] == 0, 0.0, product)  # Padding may hold NaN.
+        elif weights is not None:
+            weight = tl.load(weights + i, i < end, 0.0)[None, :]
+            product = tl.where(weight == 0, 0.0, product)
+        z = product * scales
+        cosines, sines = cos(z), sin(z)
+        if MOMENT:
+            cosines, sines = cosines * product, sines * product
+        if GROUPS > 1:
+            cos_sum += tl.dot(cosines, weight, input_precision=PRECISION)
+            sin_sum += tl.dot(sines, weight, input_precision=PRECISION)
+        elif weights is not None:
+            cos_sum += tl.sum(cosines * weight, 1)
+            sin_sum += tl.sum(sines * weight, 1)
+        else:
+            cos_sum += tl.sum(tl.where(i[None, :] < end, cosines, 0.0), 1)
+            sin_sum += tl.sum(sines, 1)
+
+    out = sums + tl.program_id(1).to(tl.int64) * GROUPS * 2 * N
+    if GROUPS == 1:
+        out, stored = out + j, j < N
+    else:
+        out, stored = out + g[None, :].to(tl.int64) * 2 * N + j[:, None], (j[:, None] < N) & (g[None, :] < GROUPS)
+    tl.store(out, cos_sum * normaliser, stored)
+    tl.store(out + N, sin_sum * normaliser, stored)
