@@ -1,6 +1,5 @@
 """A client: its own rows, model and optimiser, behind one method that answers messages."""
 
-from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,15 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from fedrf.cache import cached_features
 from fedrf.config import Config
 from fedrf.feed import Feed, to_device
 from fedrf.layout import message_layout
+from fedrf.learner import SKETCH_ROWS, Learner
 from fedrf.messages import SMALLEST_GROUP, BadMessage, Reply, Request, decode, encode, part_of
 from fedrf.model import build_model, choose_device, random_features
-from fedrf.optimizer import Adam
 from fedrf.rows import Batch, Rows, Unlabelled
 from fedrf.scaling import Scaler, moments_of
 from fedrf.schedule import Schedule
@@ -25,7 +23,6 @@ from fedrf.scoring import add_to_tally, empty_tally
 from fedrf.sketching import Sketches, num_groups, sketch_groups
 from fedrf.task import Task
 
-SKETCH_ROWS = 4096  # More would shrink a sketch's sampling error far below that of its random features.
 DESCRIBED_ROWS = 65536
 DESCRIBED_NUMBERS = 2**23
 HELD_OUT_SEARCH = 2**18
@@ -71,11 +68,11 @@ class Client:
         if self.model.frozen is not None:
             label = f"{name} {config.backbone} {config.finetune} {self.is_target}"
             rows = cached_features(rows, self.model.frozen, label, cache, self.device)
-        self.feed = Feed(rows, name, config.batch_size, 0 if self.is_target else config.holdout, config.seed)
-        self.optimizer = Adam(self.model)
+        holdout = 0 if self.is_target else config.holdout
+        self.feed = Feed(rows, name, task.num_classes, config.batch_size, holdout, config.seed)
+        self.learner = Learner(self.model, self.feed, self.random, config, len(task.sources), self.is_target)
         self.versions: dict[str, int] = {}
         self.unadapted: dict[str, Tensor] = {}
-        self.log_prior: Tensor | None = None
 
     def answer(self, request: bytes) -> bytes:
         """``handle``, in bytes. A request that fails its checks raises ``BadMessage`` and changes nothing."""
@@ -90,6 +87,8 @@ class Client:
         if self.versions != request.versions and request.action != "describe":
             # This client has lost its state. Its versions tell the server what to send next time.
             return Reply(serial=request.serial, versions=dict(self.versions), rows=torch.tensor(0))
+        if self.is_target and request.action in ("survey", "train") and not self.unadapted:
+            self.unadapted = {key: value.clone() for key, value in self.model.weights().items()}
         with self._own_randomness():
             found = actions[request.action](request)
         return Reply(serial=request.serial, versions=dict(self.versions), rows=torch.tensor(len(self.feed)), **found)
@@ -109,85 +108,32 @@ class Client:
         return {"moments": moments_of(x)} if len(x) >= SMALLEST_GROUP else {}
 
     def _train(self, request: Request) -> dict[str, Any]:
-        peer = None
-        if request.sketch is not None and request.counts is not None:
-            peer = to_device(Sketches(request.sketch, request.counts).whole(), self.device)
+        peer = None if request.sketch is None or request.counts is None else Sketches(request.sketch, request.counts)
         learning_rate = self.schedule.learning_rate(request.round)
-        losses = []
-        # The round's last batches make its sketch, which so needs no pass of its own.
-        seen: deque[Batch] = deque(maxlen=max(1, SKETCH_ROWS // self.config.batch_size))
-        self.model.train()
-        for _ in range(self.config.local_steps):
-            batch = self.feed.next()
-            if len(batch.x) == 0:
-                continue
-            if (len(batch.x) > 1) != self.model.training:
-                self.model.train(len(batch.x) > 1)  # Batch norm cannot learn from one row.
-            features = self._embed(batch.x)
-            loss = self._loss(features, batch.y, peer)
-            if loss is not None:
-                self.optimizer.step(loss, learning_rate)
-                losses.append(loss.detach())
-            seen.appendleft(batch._replace(x=features.detach()))
-        self.model.eval()
-        found = self._sketch(list(seen)) if self.schedule.adapts(request.round) else {}
-        weights = self.model.weights(part for part in request.wanted if part in self.versions)
-        return found | {"weights": weights, "loss": torch.stack(losses).mean() if losses else None}
-
-    def _loss(self, features: Tensor, labels: Tensor | None, peer: Tensor | None) -> Tensor | None:
-        """Cross-entropy on a source, plus λ‖Σℓ − peer‖² once there is a sketch of the other side."""
-        terms = []
-        if not self.is_target:
-            assert labels is not None
-            logits = self.model.classify(features) + self._log_prior()
-            terms.append(F.cross_entropy(logits, to_device(labels, self.device), label_smoothing=0.0))
-        if peer is not None:
-            if self.config.method == "fedrf-tca":
-                gap = self.model.projection.linear(self.random.sketch(features.detach()) - peer)
-            else:
-                gap = self.random.sketch(features) - peer
-            terms.append(self.config.mmd_weight * gap.square().sum())
-        return torch.stack(terms).sum() if terms else None
-
-    def _log_prior(self) -> Tensor:
-        """Added to the logits in training, so that the model treats all classes alike however rare they are here."""
-        if self.log_prior is None:
-            counts = torch.ones(self.task.num_classes)
-            for batch in self.feed.sample(SKETCH_ROWS):
-                counts += torch.bincount(self._checked_labels(batch), minlength=len(counts))
-            self.log_prior = (counts / counts.sum()).log().to(self.device)
-        return self.log_prior
-
-    def _checked_labels(self, batch: Batch) -> Tensor:
-        if batch.y is None:
-            raise ValueError(f"{self.name} is a source, but has no labels.")
-        return batch.y
+        loss, seen = self.learner.train(peer, learning_rate)
+        found = self._sketch(seen) if self.schedule.adapts(request.round) else {}
+        return found | {"weights": self.model.weights(p for p in request.wanted if p in self.versions), "loss": loss}
 
     def _survey(self, request: Request) -> dict[str, Any]:
-        if self.is_target and request.action == "survey":
-            self.unadapted = {key: value.clone() for key, value in self.model.weights().items()}
         with torch.no_grad():
-            return self._sketch([batch._replace(x=self._embed(batch.x)) for batch in self.feed.sample(SKETCH_ROWS)])
+            return self._sketch(
+                [batch._replace(x=self.learner.embed(batch.x)) for batch in self.feed.sample(SKETCH_ROWS)]
+            )
 
     @torch.no_grad()
     def _conclude(self, request: Request) -> dict[str, Any]:
         found = {} if self.config.method == "source-only" else self._survey(request)
         if self.is_target and self.unadapted:
             before, after = self.before_and_after()
+            found["mix"] = self.learner.memory.get("mix")
             found["changed"] = (before.y != after.y).float().mean()
         if not self.is_target and self.config.holdout:
             found["tally"] = empty_tally(self.task.num_classes)
             for batch in self.feed.sample(HELD_OUT_SEARCH, held_out=True):
                 add_to_tally(
-                    found["tally"], self.model.classify(self._embed(batch.x)).cpu(), self._checked_labels(batch)
+                    found["tally"], self.model.classify(self.learner.embed(batch.x)).cpu(), self.feed.labels(batch)
                 )
         return found
-
-    def _embed(self, x: Tensor) -> Tensor:
-        # bfloat16 has float32's range, so it needs no loss scaling, whose checks would stall every step.
-        mixed = self.device.type == "cuda" and torch.cuda.get_device_capability(self.device)[0] >= 8
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=mixed):
-            return self.model.embed(to_device(x, self.device))
 
     def _sketch(self, batches: list[Batch]) -> dict[str, Any]:
         """The sketch of these batches of features. A row that occurs twice counts once, with its first features."""
@@ -196,7 +142,7 @@ class Client:
         index = torch.cat([batch.index for batch in batches])[:SKETCH_ROWS]
         first = torch.from_numpy(np.unique(index.numpy(), return_index=True)[1])
         features = torch.cat([batch.x for batch in batches])[to_device(first, self.device)]
-        labels = None if self.is_target else torch.cat([self._checked_labels(batch) for batch in batches])[first]
+        labels = None if self.is_target else torch.cat([self.feed.labels(batch) for batch in batches])[first]
         sketches = sketch_groups(self.random, features, labels, num_groups(self.config, self.task.num_classes))
         return sketches._asdict() if sketches else {}
 
@@ -206,7 +152,7 @@ class Client:
 
         def look() -> Batch:
             batches = list(self.feed.sample(SKETCH_ROWS))
-            features = torch.cat([self._embed(batch.x) for batch in batches])
+            features = torch.cat([self.learner.embed(batch.x) for batch in batches])
             predicted = self.model.classify(features).argmax(1)
             return Batch(features.cpu(), predicted.cpu(), torch.cat([batch.index for batch in batches]))
 
@@ -231,8 +177,8 @@ class Client:
         """A flat mapping of names to CPU tensors or JSON values. It shares no storage with the client."""
         tensors = {f"model.{key}": value for key, value in self.model.weights().items()}
         tensors |= {f"unadapted.{key}": value for key, value in self.unadapted.items()}
-        tensors |= {f"adam.{key}": value for key, value in self.optimizer.state.items()}
-        tensors |= {} if self.log_prior is None else {"log_prior": self.log_prior}
+        tensors |= {f"adam.{key}": value for key, value in self.learner.optimizer.state.items()}
+        tensors |= {f"memory.{key}": value for key, value in self.learner.memory.items()}
         state = {
             key: value.to("cpu", copy=True, memory_format=torch.contiguous_format) for key, value in tensors.items()
         }
@@ -244,7 +190,7 @@ class Client:
             return {key: value.to(self.device, copy=True) for key, value in found.items()}
 
         self.model.load_state_dict(under("model."), strict=False)
-        self.optimizer.load(under("adam."))
-        self.unadapted, self.log_prior = under("unadapted."), under("log_prior").get("")
+        self.learner.optimizer.load(under("adam."))
+        self.unadapted, self.learner.memory = under("unadapted."), under("memory.")
         self.versions = dict(state["versions"])
         self.feed.seek(state["position"])

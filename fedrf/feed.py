@@ -21,8 +21,9 @@ class Feed:
         position: How many training batches have been read: all the state there is.
     """
 
-    def __init__(self, rows: Rows, name: str, batch_size: int, holdout: float, seed: int) -> None:
-        self.rows, self.batch_size, self.holdout = rows, batch_size, holdout
+    def __init__(self, rows: Rows, name: str, num_classes: int, batch_size: int, holdout: float, seed: int) -> None:
+        self.rows, self.name, self.batch_size, self.holdout = rows, name, batch_size, holdout
+        self.num_classes = num_classes
         self.seed = zlib.crc32(name.encode(), seed)
         self.seek(0)
 
@@ -50,6 +51,18 @@ class Feed:
             batches = islice(self.rows.stream(size, self.seed + 1), limit // size)
         return (kept for batch in batches if len((kept := self._keep(batch, held_out)).x))
 
+    def labels(self, batch: Batch) -> Tensor:
+        """A source's labels. They are checked here, on the CPU: on a GPU a bad one ends in an obscure assertion."""
+        y = batch.y
+        if y is None:
+            raise ValueError(f"{self.name} is a source, but has no labels.")
+        if y.ndim != 1 or y.is_floating_point() or y.min() < 0 or y.max() >= self.num_classes:
+            raise ValueError(
+                f"Each label of {self.name} must be one whole number from 0 to {self.num_classes - 1}, but they are "
+                f"{y.dtype} of shape {tuple(y.shape[1:])}, from {y.min()} to {y.max()}."
+            )
+        return y.long()
+
     def _keep(self, batch: Batch, held_out: bool) -> Batch:
         if not self.holdout and not held_out:
             return batch
@@ -60,4 +73,6 @@ class Feed:
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """From pinned memory, a copy to a GPU runs behind the Python that queues the next step."""
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    if tensor.device.type == device.type:
+        return tensor
+    return tensor.pin_memory().to(device, non_blocking=True)

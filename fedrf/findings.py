@@ -34,7 +34,7 @@ def after_warmup(server: Server, replies: Mapping[str, Reply]) -> dict[str, Any]
         wholes = torch.stack([server.sketches[name].whole() for name in names]).double()
         found["pairwise_distances"] = {"clients": names, "mmd": (wholes - wholes[:, None]).square().sum(2).tolist()}
     sources = [server.sketches[name] for name in server.task.sources if name in server.sketches]
-    if server.config.method == "fedrf-plus" and sources and (counts := pool(sources).counts[:-1]).any():
+    if server.config.method == "fedrf-plus" and sources and (counts := pool(sources).counts[:-1]).all():
         found["source_mix"] = (counts.double() / counts.sum()).tolist()
     return found
 

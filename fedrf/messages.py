@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 FORMAT_VERSION = 1
-SMALLEST_GROUP = 10  # No sketch or moment of fewer distinct rows leaves a client; see docs/privacy.md.
+SMALLEST_GROUP = 20  # No sketch or moment of fewer distinct rows leaves a client; see docs/privacy.md.
 TRAFFIC_KINDS = ("sketch", "classifier", "extractor", "scaling", "other")
 ENVELOPE_BYTES = 4096  # Room for the header. Each tensor's entry in the index gets TENSOR_ENTRY_BYTES more.
 TENSOR_ENTRY_BYTES = 512

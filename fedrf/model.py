@@ -62,9 +62,13 @@ class Model(nn.Module):
             self.frozen.eval()
         return self
 
-    def embed(self, x: Tensor) -> Tensor:
+    def embed(self, x: Tensor, noise: float = 0.0) -> Tensor:
         """Unit-norm features of what the frozen backbone puts out, or of raw samples where there is none."""
-        return F.normalize(self.extractor(self.scaler(x)).float(), dim=1)
+        return F.normalize(self.extractor(self.scaler(x, noise) if noise else self.scaler(x)).float(), dim=1)
+
+    def represent(self, x: Tensor) -> Tensor:
+        """The richest vectors in which distance means something. ``embed`` keeps only what the sources' labels need."""
+        return self.scaler(x) if isinstance(self.scaler, Scaler) else self.extractor[:-1](x).float()
 
     def features(self, x: Tensor) -> Tensor:
         """Unit-norm features of raw samples."""

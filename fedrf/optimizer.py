@@ -20,8 +20,8 @@ class Adam:
         self.parameters = {name: value for name, value in model.named_parameters() if value.requires_grad}
         self.state: dict[str, Tensor] = {}
 
-    def step(self, loss: Tensor, learning_rate: float) -> None:
-        """Update the parameters that ``loss`` depends on."""
+    def step(self, loss: Tensor, learning_rate: float) -> Tensor:
+        """Update the parameters that ``loss`` depends on, and return it without its graph."""
         gradients = torch.autograd.grad(loss, list(self.parameters.values()), allow_unused=True)
         used = {name: each for name, each in zip(self.parameters, gradients, strict=True) if each is not None}
         for name, gradient in used.items():
@@ -50,6 +50,7 @@ class Adam:
                 eps=1e-8,
                 maximize=False,
             )
+        return loss.detach()
 
     def load(self, state: Mapping[str, Tensor]) -> None:
         """Copy a saved ``state`` in, each tensor with its parameter's device and memory order."""

@@ -1,5 +1,6 @@
 """Putting raw columns on one scale, from moments that the sources send."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -47,14 +48,30 @@ class Scaler(nn.Module):
         self.mean.copy_(mean)
         self.gain.copy_(torch.where(deviation > 1e-12 * mean.abs(), 1 / deviation, 0))
 
-    def forward(self, x: Tensor) -> Tensor:
+    def refit(self, x: Tensor) -> None:
+        """Centre on these rows and, unless they are wide, rescale to them: by a factor of 2 at most."""
+        variance, mean = torch.var_mean(self._scores(x), dim=0, correction=0)
+        self.mean += torch.where(self.gain > 0, mean / self.gain, 0)
+        if len(self.mean) < WIDE:
+            self.gain /= variance.clamp(min=0.25).sqrt()
+
+    def _scores(self, x: Tensor) -> Tensor:
         x = x if x.dtype == torch.float64 else x.float()
-        wide = len(self.mean) >= WIDE
-        if wide:
-            # Off the CPU, reading the flag would stall every step.
-            if x.device.type != "cpu":
-                x = torch.where(self.root, x.clamp(min=0).sqrt(), x)
-            elif self.root:
-                x = x.clamp(min=0).sqrt()
-        x = (x - self.mean.to(x.dtype)).mul_(self.gain.to(x.dtype)).float().clamp_(-LARGEST_SCORE, LARGEST_SCORE)
-        return F.normalize(x, dim=1) if wide else x
+        if x.device.type != "cpu":  # Reading the flag there would stall every step.
+            x = torch.where(self.root, x.clamp(min=0).sqrt(), x)
+        elif self.root:
+            x = x.clamp(min=0).sqrt()
+        return (x - self.mean.to(x.dtype)).mul_(self.gain.to(x.dtype)).float()
+
+    def forward(self, x: Tensor, noise: float = 0.0) -> Tensor:
+        """Scaled rows. In training, ``noise`` adds that many standard deviations of Gaussian noise."""
+        x = self._scores(x).clamp_(-LARGEST_SCORE, LARGEST_SCORE)
+        if len(self.mean) >= WIDE:
+            x, noise = F.normalize(x, dim=1), noise / math.sqrt(len(self.mean))
+        return x.add(torch.randn_like(x), alpha=noise) if noise else x
+
+    def noise_for(self, rows: int) -> float:
+        """The noise that keeps a model from memorising this many rows. It fades as rows outnumber columns."""
+        columns = len(self.mean)
+        variance = min(9 * columns / rows, 3.0 if columns >= WIDE else 1.0)
+        return math.sqrt(variance) if variance > 0.01 else 0.0

@@ -24,8 +24,14 @@ class Schedule:
     def adapts(self, round_index: int) -> bool:
         return round_index >= self.warmup_rounds
 
+    def sources_rest(self, round_index: int) -> bool:
+        """Under ``fedrf-plus`` the target adapts alone, so that nothing about it can spoil the sources' model."""
+        return self.config.method == "fedrf-plus" and self.adapts(round_index)
+
     def participants(self, round_index: int, sources: tuple[str, ...]) -> tuple[str, ...]:
         """The sources of a round: all under protocol I, else a random subset."""
+        if self.sources_rest(round_index):
+            return ()
         if self.config.protocol == "I":
             return sources
         random = np.random.default_rng([self.config.seed, round_index])
@@ -46,5 +52,6 @@ class Schedule:
         return (done - self.warmup_rounds) % interval == 0 or done == self.config.rounds
 
     def learning_rate(self, round_index: int) -> float:
-        """Constant for half of the run, then falling to zero, so that the last round needs no picking."""
-        return self.config.learning_rate * min(1.0, 2 * (1 - round_index / self.config.rounds))
+        """Constant for half of each phase, then falling to zero, so that the last round needs no picking."""
+        start, end = (self.warmup_rounds, self.config.rounds) if self.adapts(round_index) else (0, self.warmup_rounds)
+        return self.config.learning_rate * min(1.0, 2 * (end - round_index) / (end - start))

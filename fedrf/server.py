@@ -85,13 +85,15 @@ class Server:
     def _peer_of(self, name: str) -> Sketches | None:
         """The other side's sketch. The sources' mean gives the target the gradient of the slides' sum over them."""
         if name != self.task.target:
-            return None if self.config.method == "fedrf-plus" else self.sketches.get(self.task.target)
+            return self.sketches.get(self.task.target)
         sources = [self.sketches[source] for source in self.task.sources if source in self.sketches]
         return pool(sources) if sources else None
 
     def _due(self, from_target: bool = False) -> list[str]:
         """The parts to average in this round, with those that nobody delivered when they were last due."""
         adapts, method = self.schedule.adapts(self.round), self.config.method
+        if self.schedule.sources_rest(self.round):
+            return []
         due = set(self.overdue)
         if self.schedule.averages_classifier(self.round):
             due.add("classifier")
@@ -111,6 +113,8 @@ class Server:
             self.held[name] = reply.versions
             if reply.sketch is not None and reply.counts is not None and reply.counts.any():
                 self.sketches[name], self.sketched_in[name] = Sketches(reply.sketch, reply.counts), self.round
+        if self.schedule.sources_rest(self.round):
+            return  # Their model no longer changes, so their sketches stay true.
         for name in [name for name, made in self.sketched_in.items() if self.round - made >= OLDEST_SKETCH]:
             del self.sketches[name], self.sketched_in[name]
 

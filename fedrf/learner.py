@@ -1,0 +1,117 @@
+"""A client's local steps: the loss of each method, and nothing about messages."""
+
+from collections import deque
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+import fedrf_kernels as fk
+from fedrf.config import Config
+from fedrf.feed import Feed, to_device
+from fedrf.model import Model
+from fedrf.optimizer import Adam
+from fedrf.plus import make_plan
+from fedrf.rows import Batch
+from fedrf.scaling import Scaler
+from fedrf.sketching import Sketches
+
+SKETCH_ROWS = 4096  # More would shrink a sketch's sampling error far below that of its random features.
+PLANNED_NUMBERS = 2**26  # The target's pseudo-labelled sample stays in memory, so large samples get fewer rows.
+LABEL_SMOOTHING = 0.1
+GENTLE_PACE = 1 / 3  # Of the learning rate, for an extractor that starts from meaningful features.
+
+
+class Learner:
+    """Trains one model on one client's rows. No step waits for the device.
+
+    Attributes:
+        memory: What is worked out once and then kept: a source's ``prior``, or the target's ``Plan``.
+    """
+
+    def __init__(
+        self, model: Model, feed: Feed, random: fk.RandomFeatures, config: Config, num_sources: int, is_target: bool
+    ) -> None:
+        self.model, self.feed, self.random, self.config, self.is_target = model, feed, random, config, is_target
+        self.device = model.classifier.weight.device
+        # bfloat16 has float32's range, so it needs no loss scaling, whose checks would stall every step.
+        self.mixed_precision = self.device.type == "cuda" and torch.cuda.get_device_capability(self.device)[0] >= 8
+        self.noise = model.scaler.noise_for(len(feed) * num_sources) if isinstance(model.scaler, Scaler) else 0.0
+        self.optimizer = Adam(model)
+        self.memory: dict[str, Tensor] = {}
+        self._sample: Tensor | None = None
+
+    def train(self, peer: Sketches | None, learning_rate: float) -> tuple[Tensor | None, list[Batch]]:
+        """One round's steps. Returns their mean loss, and the last batches' features, newest first, for a sketch."""
+        follows_plan = self.is_target and self.config.method == "fedrf-plus"
+        if follows_plan:
+            goal = self._planned_goal(peer)
+        else:
+            goal = None if peer is None else to_device(peer.whole(), self.device)
+        learning_rate *= 1 if self.model.from_scratch else GENTLE_PACE
+        losses = []
+        seen: deque[Batch] = deque(maxlen=max(1, SKETCH_ROWS // self.config.batch_size))
+        for _ in range(self.config.local_steps):
+            batch = self.feed.next()
+            if len(batch.x) == 0:
+                continue
+            # Batch norm cannot learn from one row, and a plan has already settled its statistics.
+            if (training := len(batch.x) > 1 and not follows_plan) != self.model.training:
+                self.model.train(training)
+            features = self.embed(batch.x, 0.0 if follows_plan else self.noise)
+            seen.appendleft(batch._replace(x=features.detach()))
+            terms = [] if goal is None else [self.config.mmd_weight * self._rf_mmd(features, goal)]
+            if not self.is_target:
+                terms.append(self._cross_entropy(features, self.feed.labels(batch)))
+            elif "labels" in self.memory:
+                terms.append(self._imitation())
+            if terms:
+                losses.append(self.optimizer.step(torch.stack(terms).sum(), learning_rate))
+        self.model.eval()
+        return (torch.stack(losses).mean() if losses else None), list(seen)
+
+    def embed(self, x: Tensor, noise: float = 0.0) -> Tensor:
+        """Unit-norm features, in float32 on the device."""
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.mixed_precision):
+            return self.model.embed(to_device(x, self.device), noise)
+
+    def _rf_mmd(self, features: Tensor, goal: Tensor) -> Tensor:
+        """‖Σℓ − goal‖² by the fused op. FedRF-TCA measures it after its projection P, and trains P alone."""
+        if self.config.method == "fedrf-tca":
+            return self.model.projection.linear(self.random.sketch(features.detach()) - goal).square().sum()
+        return (self.random.sketch(features) - goal).square().sum()
+
+    def _cross_entropy(self, features: Tensor, labels: Tensor) -> Tensor:
+        """The client's own class shares are added to the logits, so the model need not learn them.
+
+        It then treats all classes alike, however rare one is, or absent from this client.
+        """
+        if "prior" not in self.memory:
+            counts = torch.ones(self.feed.num_classes)
+            for batch in self.feed.sample(SKETCH_ROWS):
+                counts += torch.bincount(self.feed.labels(batch), minlength=len(counts))
+            self.memory["prior"] = (counts / counts.sum()).to(self.device)
+        prior = self.memory["prior"]
+        log_probabilities = (self.model.classify(features) + prior.log()).log_softmax(1)
+        # Smoothing towards the prior, unlike towards equal shares, leaves the boundary of a rare class in place.
+        smoothed = -(log_probabilities @ prior).mean()
+        return F.nll_loss(log_probabilities, to_device(labels, self.device)).lerp(smoothed, LABEL_SMOOTHING)
+
+    def _planned_goal(self, sources: Sketches | None) -> Tensor | None:
+        if "goal" not in self.memory and sources is not None:
+            plan = make_plan(self.model, list(self._planned_rows().split(256)), sources, self.random)
+            self.memory = {name: value.to(self.device) for name, value in plan._asdict().items()}
+        return self.memory.get("goal")
+
+    def _planned_rows(self) -> Tensor:
+        if self._sample is None:
+            limit = min(SKETCH_ROWS, max(64, PLANNED_NUMBERS // torch.Size(self.feed.rows.shape).numel()))
+            self._sample = torch.cat([batch.x for batch in self.feed.sample(limit)]).to(self.device)
+        return self._sample
+
+    def _imitation(self) -> Tensor:
+        """Cross-entropy against the plan's pseudo-labels, on a batch of their rows."""
+        rows = self._planned_rows()
+        chosen = torch.randperm(len(rows), device=self.device)[: self.config.batch_size]
+        logits = self.model.classify(self.embed(rows[chosen], self.noise))
+        return F.cross_entropy(logits, self.memory["labels"][chosen])
