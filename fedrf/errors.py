@@ -9,9 +9,14 @@ class InputError(ValueError):
     """Bad data or settings. The message names the thing, the cause and the way out."""
 
 
+def printable(text: str) -> str:
+    """A user's text with line breaks and terminal codes spelt out."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
 def quote(text: object) -> str:
     """A user's text on one short line."""
-    shown = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in str(text)[:60])
+    shown = printable(str(text)[:60])
     return f'"{shown}{"…" if len(str(text)) > 60 else ""}"'
 
 

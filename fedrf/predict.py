@@ -99,11 +99,12 @@ class Classifier(nn.Module):
             content = frame.to_parquet(index=False)
         table = TableFile(ParquetFile(name, self._options, content), self._options)
         check_columns(name, table.columns, "the model", self.columns or None, exact=False)
-        inputs = [self._inputs(block) for block in table.blocks(self._schema.selection())]
-        return torch.cat(inputs) if inputs else torch.empty(0, *self._schema.shape, device=self.order.device)
-
-    def _inputs(self, block: Block) -> Tensor:
-        return self._schema.expand(torch.from_numpy(self._schema.encode(block)).to(self.order.device))
+        encoded = [np.empty((0, len(self.columns)), np.float32)]
+        for block in table.blocks(self._schema.selection()):
+            encoded.append(self._schema.encode(block))
+            for note in unseen_notes(name, self._schema.unseen(block)):
+                logger.warning("%s", note)
+        return self._schema.expand(torch.from_numpy(np.concatenate(encoded)).to(self.order.device))
 
     @torch.no_grad()
     def _probabilities(self, block: Block) -> np.ndarray:

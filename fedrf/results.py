@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import fedrf_kernels as fk
-
 from fedrf import run_folder, storage
 from fedrf.client import Client
 from fedrf.data.client_data import ClientData
@@ -19,6 +18,8 @@ from fedrf.predict import save_model
 from fedrf.report.page import render
 from fedrf.rows import Batch, Rows, Unlabelled
 from fedrf.scoring import score
+
+_LARGEST_CONFUSION = 200  # Classes. The matrix grows with their square.
 
 logger = logging.getLogger("fedrf")
 
@@ -88,5 +89,7 @@ def write_results(
     save_model(out, client.model, client.config, schema, data.reader.options)
     storage.write(out / run_folder.METRICS, run_folder.metric_lines(history))
     storage.write(out / run_folder.REPORT, render(result, history, *client.before_and_after()))
+    if scores and len(schema.classes) > _LARGEST_CONFUSION:
+        scores["confusion"] = None
     storage.write(out / run_folder.RESULT, json.dumps(result, indent=2) + "\n")
     return result

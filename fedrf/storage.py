@@ -45,7 +45,7 @@ def _flush(path: Path) -> None:
 def write(path: Path, content: bytes | str) -> None:
     """Write a whole file, or leave the old one as it was."""
     with replacing(path) as partial:
-        partial.write_bytes(content.encode() if isinstance(content, str) else content)
+        partial.write_bytes(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
 
 
 def make_way(path: Path, *, overwrite: bool) -> None:

@@ -1,5 +1,6 @@
 """The ``fedrf`` command. Nothing here imports torch before the arguments are known to be sound."""
 
+import io
 import logging
 import os
 import sys
@@ -7,7 +8,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from fedrf.cli.arguments import parse
-from fedrf.errors import explain
+from fedrf.errors import explain, printable
 
 __all__ = ["main"]
 
@@ -21,11 +22,13 @@ class _Lines(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         write = sys.modules["tqdm"].tqdm.write if "tqdm" in sys.modules else print
-        write(f"{record.levelname.lower()}: {record.getMessage()}", file=sys.stderr)
+        write(f"{record.levelname.lower()}: {printable(record.getMessage())}", file=sys.stderr)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status: 1 for bad input, 2 for bad flags, 130 if it was stopped."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # Names come in every script.
     handler = _Lines()
     logger.addHandler(handler)
     try:

@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import re
 import sys
 import tomllib
 from collections.abc import Collection, Sequence
@@ -112,7 +113,7 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     predict.flag("out", "write here rather than to standard output", type=Path, metavar="FILE")
     predict.flag("overwrite", "replace FILE", action="store_true")
     predict.flag("id", "the column that names the rows (default: their numbers, from 0)", metavar="NAME")
-    predict.settings("reading the data", ReadOptions, ("ignore", "missing", "decimal", "encoding"))
+    predict.settings("reading the data", ReadOptions, ("label", "ignore", "missing", "decimal", "encoding"))
     predict.settings("computing", Config, ("device",))
 
     sketch = command("sketch", "distances", "reduce a data set to a small file that can be compared with others")
@@ -151,6 +152,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         root.exit(2)
     arguments = root.parse_args(argv)
     parser = commands[arguments.command]
+    for name in vars(arguments).keys() & {"ignore", "categorical"}:
+        # "a,b" is two columns, and "Weight, kg" is one.
+        setattr(arguments, name, [part for each in getattr(arguments, name) for part in re.split(r",(?=\S)", each)])
     if getattr(arguments, "config", None):
         arguments = argparse.Namespace(**_read_toml(arguments.config, parser) | vars(arguments))
     required = {"train": ("target", "out"), "sketch": ("out",)}.get(arguments.command, ())

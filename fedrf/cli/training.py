@@ -10,7 +10,7 @@ from fedrf.cli.arguments import given
 from fedrf.config import Config
 from fedrf.data.layout import find_clients
 from fedrf.data.options import ReadOptions
-from fedrf.errors import InputError, listing, quote
+from fedrf.errors import InputError, listing, printable, quote
 from fedrf.report.facts import facts_of
 
 logger = logging.getLogger("fedrf")
@@ -53,4 +53,4 @@ def _print_summary(result: dict[str, Any], out: Path) -> None:
     if count := len(result["warnings"]):
         facts["Report"] += f", with {count} warning{'s' * (count > 1)}"
     width = max(map(len, facts))
-    print("\n".join(f"{name:<{width}}  {text}" for name, text in facts.items()))
+    print("\n".join(f"{name:<{width}}  {printable(text)}" for name, text in facts.items()))

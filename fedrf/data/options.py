@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields
 from fedrf.errors import InputError
 
 MAX_COLUMNS = 100_000
-MAX_CLASSES = 10_000
+MAX_CLASSES = 5_000
 MAX_CATEGORIES = 1_000
 MAX_PIXELS = 80_000_000
 

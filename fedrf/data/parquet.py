@@ -55,7 +55,9 @@ class ParquetFile:
         """These columns of every row, each as numbers or as text."""
         sources = [self._sources[place] for place in places]
         names = list(dict.fromkeys(name for name, _ in sources))
-        size = min(most, max(64, BLOCK_BYTES // (8 * len(places) or 1)))
+        fitting = BLOCK_BYTES // (8 * len(places) or 1)
+        # Each column of each batch costs some Python, so a wide table gets larger blocks.
+        size = min(most, max(fitting, min(2048, 4 * fitting)))
         start = 0
         with reading(self.path, "Parquet"), self._open() as file:
             for batch in file.iter_batches(size, columns=names, use_threads=False):

@@ -3,10 +3,10 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from fedrf.data import cells
 from fedrf.data.blocks import Block, Names, Selection, find_label, number_problem, refuse_cell, refuse_gaps, unusable
@@ -27,7 +27,7 @@ class TableFile:
     """A CSV, TSV or Parquet file, as a ``DataFile``."""
 
     def __init__(self, file: DelimitedFile | ParquetFile, options: ReadOptions) -> None:
-        self._file, self._options = file, options
+        self._file, self._options, self._decimal = file, options, options.decimal
         self.path = path = file.path
         names = self._file.names
         twice = [name for name, count in Counter(names).items() if name and count > 1 and name not in options.ignore]
@@ -41,37 +41,29 @@ class TableFile:
         left_out = {self.label, *self.ignored, *(self._file.index if isinstance(self._file, ParquetFile) else ())}
         self.columns: list[str] | None = [n for n in names if n not in left_out and not _ROW_INDEX.fullmatch(n)]
 
-    def _head(self, names: Sequence[str]) -> dict[str, pa.Array]:
-        """The first rows of those of these columns that are stored as text."""
-        columns = self._file.head([self._places[name] for name in names])
-        return {name: column for name, column in zip(names, columns, strict=True) if _is_text(column)}
-
     def text_columns(self) -> set[str]:
-        head = self._head(self.columns or [])
-        return {name for name, column in head.items() if not cells.mostly_numbers(column.drop_null().to_pylist())}
+        names = self.columns or []
+        head = zip(names, self._file.head([self._places[name] for name in names]), strict=True)
+        texts = {name: column.drop_null().to_pylist() for name, column in head if _is_text(column)}
+        return {name for name, values in texts.items() if not cells.mostly_numbers(values)}
 
-    def _decimal(self, numbers: Sequence[str]) -> str:
-        head = list(self._head(numbers).values())
-        if self._options.decimal != "auto" or not head:
-            return self._options.decimal
-        mark, doubtful = cells.decimal_mark(pa.concat_arrays(head))
+    def _settle_decimal(self, text: pa.Array) -> None:
+        """The first block that has a point or comma among its numbers decides for the file."""
+        if self._decimal != "auto" or not pc.any(pc.match_substring_regex(text, "[.,]")).as_py():
+            return
+        self._decimal, doubtful = cells.decimal_mark(text)
         # Where semicolons part the cells, a point groups thousands as often as not.
-        if doubtful and ("," in doubtful or self._semicolons):
+        if doubtful and ("," in doubtful or (isinstance(self._file, DelimitedFile) and self._file.delimiter == ";")):
             raise InputError(
                 f"{self.path}: {quote(doubtful)} may have a decimal mark or a thousands separator. "
                 "Pass --decimal point or --decimal comma."
             )
-        return "comma" if mark == "auto" and self._semicolons else mark
-
-    @cached_property
-    def _semicolons(self) -> bool:
-        return isinstance(self._file, DelimitedFile) and self._file.delimiter == ";"
+        self._decimal = "point" if doubtful else self._decimal
 
     def blocks(self, selection: Selection) -> Iterator[Block]:
         if selection.id and selection.id not in self._places:
             raise InputError(f"{self.path} has no column {quote(selection.id)}. It has {listing(self._places)}.")
         names = [*selection.numbers, *selection.texts, *filter(None, [self.label, selection.id])]
-        decimal = self._decimal(selection.numbers)
         start = 0
         for batch in self._file.batches([self._places[name] for name in names]):
             columns = dict(zip(names, batch, strict=True))
@@ -79,7 +71,7 @@ class TableFile:
             def where(row: int, start: int = start) -> str:
                 return self._file.where(start + row)
 
-            values = self._numbers(selection.numbers, columns, len(batch[0]), decimal, where)
+            values = self._numbers(selection.numbers, columns, len(batch[0]), where)
             texts = [Names.of(columns[name]) for name in selection.texts]
             if not self._options.fills:
                 refuse_gaps(selection.texts, texts, where)
@@ -89,14 +81,15 @@ class TableFile:
             start += len(values)
 
     def _numbers(
-        self, names: Sequence[str], columns: dict[str, pa.Array], count: int, decimal: str, where: Callable[[int], str]
+        self, names: Sequence[str], columns: dict[str, pa.Array], count: int, where: Callable[[int], str]
     ) -> np.ndarray:
         by_column = np.empty((len(names), count))
         written = [place for place, name in enumerate(names) if _is_text(columns[name])]
         if written:
             # One call for all of them, since a table may have thousands.
             text = pa.concat_arrays([columns[names[place]] for place in written])
-            by_column[written] = cells.parse_numbers(text, decimal).reshape(len(written), count)
+            self._settle_decimal(text)
+            by_column[written] = cells.parse_numbers(text, self._decimal).reshape(len(written), count)
         for place, name in enumerate(names):
             if not _is_text(columns[name]):
                 by_column[place] = columns[name].cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)

@@ -14,7 +14,7 @@ from fedrf.report import figures
 from fedrf.report.facts import bytes_text, facts_of
 from fedrf.rows import Batch
 
-MOST_ROWS = 30  # Of classes or clients in a table. result.json has them all.
+MOST_CLASSES, MOST_CLIENTS = 24, 10  # In a table.
 
 
 def _image(svg: str) -> str:
@@ -24,7 +24,7 @@ def _image(svg: str) -> str:
 
 def _largest(sizes: Any) -> list[int]:
     """The places of the largest entries, in their own order."""
-    return sorted(np.argsort(-np.asarray(sizes), kind="stable")[:MOST_ROWS].tolist())
+    return sorted(np.argsort(-np.asarray(sizes), kind="stable")[:MOST_CLASSES].tolist())
 
 
 def _class_mix(result: dict[str, Any], after: Batch) -> list[dict[str, Any]]:
@@ -41,8 +41,7 @@ def _class_mix(result: dict[str, Any], after: Batch) -> list[dict[str, Any]]:
     ]
 
 
-def _grid(names: Sequence[str], cells: np.ndarray, shades: np.ndarray, sizes: Any) -> dict[str, Any]:
-    shown = _largest(sizes)
+def _grid(names: Sequence[str], cells: np.ndarray, shades: np.ndarray, shown: list[int]) -> dict[str, Any]:
     rows = [[(cells[row, column].item(), float(shades[row, column])) for column in shown] for row in shown]
     return {"names": [names[place] for place in shown], "rows": rows, "left_out": len(names) - len(shown)}
 
@@ -52,20 +51,21 @@ def _confusion(result: dict[str, Any]) -> dict[str, Any] | None:
         return None
     counts = np.array(result["target_scores"]["confusion"])
     totals = counts.sum(axis=1, keepdims=True)
-    return _grid(result["classes"], counts, counts / np.maximum(totals, 1), totals[:, 0] + counts.sum(axis=0))
+    return _grid(result["classes"], counts, counts / np.maximum(totals, 1), _largest(totals[:, 0] + counts.sum(axis=0)))
 
 
 def _pairwise(result: dict[str, Any]) -> dict[str, Any] | None:
     if not (pairs := result.get("pairwise_distances")):
         return None
     distances = np.array(pairs["mmd"], dtype=float).clip(min=0)
-    return _grid(pairs["clients"], distances, distances / max(distances.max(), 1e-12), distances.sum(axis=1))
+    shown = list(range(min(len(distances), MOST_CLIENTS)))
+    return _grid(pairs["clients"], distances, distances / max(distances.max(), 1e-12), shown)
 
 
 def _distances(result: dict[str, Any]) -> list[dict[str, Any]]:
     before, after = result.get("distances_before") or {}, result.get("distances") or {}
     names = sorted(before.keys() | after.keys(), key=lambda name: (-before.get(name, 0), name))
-    return [{"name": name, "before": before.get(name), "after": after.get(name)} for name in names[:MOST_ROWS]]
+    return [{"name": name, "before": before.get(name), "after": after.get(name)} for name in names[:MOST_CLIENTS]]
 
 
 def render(result: dict[str, Any], history: Sequence[dict[str, Any]], before: Batch, after: Batch) -> str:

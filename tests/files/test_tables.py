@@ -186,6 +186,13 @@ def test_a_fault_far_into_a_large_file_is_named_by_its_line(tmp_path):
         read(written(tmp_path, "x,note,label\n" + "".join(rows)))
 
 
+def test_a_decimal_mark_may_first_appear_late(tmp_path):
+    whole = "x;label\n" + "1000;a-label-that-fills-the-first-block\n" * 120_000
+    assert read(written(tmp_path, whole + "0,5;b\n")).x.min() == 0.5
+    with pytest.raises(InputError, match="thousands separator"):
+        read(written(tmp_path, whole + "1.234;b\n"))
+
+
 def test_the_decimal_flag_settles_what_is_ambiguous(tmp_path):
     path = written(tmp_path, "x;label\n1.234;a\n2.345;b\n")
     assert read(path, decimal="comma").x.flatten().tolist() == [1234, 2345]
@@ -254,7 +261,7 @@ def test_a_column_far_from_zero_keeps_its_detail(tmp_path):
     ("text", "message"),
     [
         (",".join(f"c{n}" for n in range(100_001)) + "\n" + "0," * 100_000 + "0\n", "100,001 columns.*100,000"),
-        ("x,label\n" + "".join(f"1,c{n}\n" for n in range(10_001)), "limit of 10,000 classes"),
+        ("x,label\n" + "".join(f"1,c{n}\n" for n in range(5001)), "limit of 5,000 classes"),
         ("x,label\n" + "".join(f"v{n % 1001},a\n" for n in range(3000)), "limit of 1,000 categories"),
         ("x" * (9 << 20), "limit of 8 MiB"),
     ],

@@ -156,6 +156,7 @@ def test_a_discreet_site_keeps_its_cells_out_of_its_replies(tmp_path, caplog):
         (["--device", "tpu"], "device must be"),
         (["--encoding", "klingon"], "not an encoding"),
         (["--label", "outcome"], 'no column or array named "outcome"'),
+        (["--ignore", "age,agge"], 'names "agge", but no client'),
         (["--backbone", "resnet18"], "are for images"),
         (["--resume", "--overwrite"], "either --resume or --overwrite"),
     ],
