@@ -92,8 +92,8 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
         commands[name] = parser
         return parser
 
-    demo = command("demo", "training", "adapt among four clients that hold distorted digits; needs no download")
-    demo.flag("out", "keep the data and both runs in this folder", type=Path, metavar="DIR")
+    demo = command("demo", "demonstration", "adapt among four clients that hold distorted digits; needs no download")
+    demo.flag("out", "keep the data and the runs in this folder", type=Path, metavar="DIR")
 
     train = command("train", "training", "train on the sources' labels, and adapt to the target")
     train.add_argument("data", type=Path, metavar="DATA", help="a folder with one file or folder per client")

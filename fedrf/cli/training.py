@@ -1,4 +1,4 @@
-"""``fedrf train`` and ``fedrf demo``."""
+"""``fedrf train``."""
 
 import logging
 import os

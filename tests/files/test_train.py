@@ -1,6 +1,7 @@
 """``fedrf train``, from the flags to the files that it writes."""
 
 import json
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -109,7 +110,7 @@ def test_every_byte_but_the_last_reply_is_counted(tmp_path, data):
 
 
 def test_a_site_that_lost_its_state_is_prepared_again(tmp_path, data):
-    job = job_for(data, tmp_path)
+    job = replace(job_for(data, tmp_path), config=replace(SMALL, method="fedrf-adapt"))
 
     class Forgetful(Recording):
         def __call__(self, requests):
@@ -238,3 +239,11 @@ def test_info_names_the_back_end_and_the_reason():
 
     backend = fk.backend_info("cpu")
     assert f"back end {backend.name}. {backend.reason}" in succeed("info").out
+
+
+def test_the_demo_prints_what_its_runs_reached_and_adaptation_helps(tmp_path):
+    printed = succeed("demo", "--out", tmp_path).out
+    accuracy = {method: result_of(tmp_path / method)["target_accuracy"] for method in ("source-only", "fedrf-plus")}
+    assert all(re.search(rf"{method} +{value:.1f}%.* MB", printed) for method, value in accuracy.items())
+    assert accuracy["fedrf-plus"] > accuracy["source-only"]
+    assert "is not empty" in refusal("demo", "--out", tmp_path)
