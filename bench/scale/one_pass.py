@@ -50,7 +50,10 @@ def _run(data: Path, out: Path, rounds: int) -> dict[str, Any]:
                 seconds[phase] += time.perf_counter() - start
             return replies
 
-    config = Config(rounds=rounds, local_steps=STEPS, batch_size=BATCH, warmup=0.0, feature_dim=64)
+    # Under fedrf-adapt with no warm-up, every client takes every step.
+    config = Config(
+        method="fedrf-adapt", rounds=rounds, local_steps=STEPS, batch_size=BATCH, warmup=0.0, feature_dim=64
+    )
     job = Job(clients=find_clients(data)[0], target="target", out=out, config=config, progress=False)
     fk.backend_info("cpu")  # Builds or loads the kernel, which is no part of a pass.
     start = time.perf_counter()

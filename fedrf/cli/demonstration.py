@@ -14,7 +14,7 @@ from fedrf.model import choose_device
 from fedrf.report.facts import bytes_text
 from fedrf.run import Job, train_locally
 
-METHODS = ("source-only", "fedrf-adapt", Config.method)
+METHODS = ("source-only", Config.method)
 
 
 def demo(arguments: Namespace) -> None:
