@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ._bandwidth import Given, as_vector
-from ._modes import eager
+from ._modes import constant_when_compiled, eager
 from ._pair import Pair
 from ._pool import median_distance, sample_rows
 
@@ -78,7 +78,7 @@ def _warn_of_laplacian_once() -> None:
     )
 
 
-@torch.compiler.assume_constant_result
+@constant_when_compiled
 def warn_of_laplacian_gradient() -> bool:
     _warn_of_laplacian_once()
     return True

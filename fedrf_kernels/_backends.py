@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from ._extension import extension
+from ._modes import constant_when_compiled
 
 BACKENDS = ("auto", "triton", "cpp", "reference")
 
@@ -56,7 +57,7 @@ def _interpreting() -> bool:
     return bool(triton.knobs.runtime.interpret)
 
 
-@torch.compiler.assume_constant_result
+@constant_when_compiled
 def choose_backend(requested: str, device: torch.device, dtype: torch.dtype) -> str:
     if requested not in BACKENDS:
         raise ValueError(f"backend must be one of {', '.join(BACKENDS)}; got {requested!r}.")
@@ -72,6 +73,6 @@ def choose_backend(requested: str, device: torch.device, dtype: torch.dtype) -> 
     return name
 
 
-@torch.compiler.assume_constant_result
+@constant_when_compiled
 def has_native_autograd() -> bool:
     return extension().module is not None

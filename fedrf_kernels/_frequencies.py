@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ._checks import check_count, check_seed
 from ._kernels import KERNELS, check_kernel
-from ._modes import capturing, lasting_tensors
+from ._modes import capturing, constant_when_compiled, lasting_tensors
 
 
 class Draw(NamedTuple):
@@ -37,7 +37,7 @@ _recent_draw = functools.lru_cache(maxsize=8)(_draw)
 _captured: dict[int, Draw] = {}  # A CUDA graph reads these addresses for as long as it lives.
 
 
-@torch.compiler.assume_constant_result
+@constant_when_compiled
 def _constant_draw(count: int, dim: int, kernel: str, seed: int, device: torch.device) -> tuple[Tensor, Tensor]:
     draw = _recent_draw(count, dim, kernel, seed, 0, device)
     if capturing(device):
@@ -101,7 +101,7 @@ class Frequencies:
             self.redraw(dim, self[dim].omega.device)
 
 
-@torch.compiler.assume_constant_result
+@constant_when_compiled
 def _prepare(frequencies: Frequencies, dim: int, device: torch.device) -> bool:
     """Draw on first use. torch.compile runs this while it traces, so the graph itself has no side effect."""
     if dim not in frequencies.dims or frequencies[dim].omega.is_meta != (device.type == "meta"):

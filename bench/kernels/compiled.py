@@ -37,7 +37,7 @@ class Launch(NamedTuple):
     def configuration(self) -> tuple[object, ...]:
         """Its tiles and the planes that they hold."""
         named = dict(zip(self.kernel.arg_names, self.args, strict=False))
-        kinds = (named.get("X_SPLIT"), named.get("OMEGA_SPLIT"), named.get("GROUPS", 1) > 1, named.get("KERNEL"))
+        kinds = (named.get("X_SPLIT"), named.get("GROUPS", 1) > 1, named.get("KERNEL"))
         whole_rows = named.get("WIDTH") if self.kernel.__name__ == "fused_kernel" else None
         return self.kernel.__name__, *self.options.values(), *kinds, whole_rows
 
@@ -78,8 +78,10 @@ def _exact(kernel: str, dim: int, rows: int) -> None:
 
 
 def _calls() -> Iterator[tuple[str, Callable[[int], None]]]:
-    # Widest first, so that the one that stands for a configuration is its most demanding.
-    for variant in sorted(sketch_variants(), key=lambda variant: (-variant.dim, -variant.groups)):
+    # Largest first, so that the one that stands for a configuration is its most demanding.
+    for variant in sorted(
+        sketch_variants(), key=lambda variant: (-variant.dim, -variant.groups, -variant.omega_dtype.itemsize)
+    ):
         yield str(variant), partial(_sketch, variant)
     for kernel, dim in exact_variants():
         yield f"dim {dim} {kernel}", partial(_exact, kernel, dim)
@@ -91,7 +93,7 @@ def _launches(call: Callable[[int], None], rows: int, arch: int) -> list[Launch]
         mock.patch.object(
             launch, "run", lambda kernel, grid, *args, **options: seen.append(Launch(kernel, args, options))
         ),
-        mock.patch.object(configs, "shared_memory", lambda device: SHARED_MEMORY[arch]),
+        mock.patch.object(configs, "shared_memory", return_value=SHARED_MEMORY[arch]),
     ):
         call(rows)
     return seen
@@ -127,7 +129,9 @@ def check(arch: int, everything: bool) -> list[str]:
             registers, spilled, matrix = _inspect(binary)
             row = f"sm_{arch} {name:<14} {label:<52} {'x'.join(map(str, each.options.values())):<16}"
             print(
-                f"{row} shared {binary.metadata.shared // 1024:>3} KiB, {registers:>3} registers, {spilled:>4} B spilled, {matrix}"
+                row,
+                f"shared {binary.metadata.shared // 1024:>3} KiB, {registers:>3} registers, {spilled:>4} B spilled,",
+                matrix,
             )
             if binary.metadata.shared > SHARED_MEMORY[arch]:
                 faults.append(f"{row} does not fit shared memory")

@@ -162,7 +162,17 @@ def form(
     constants = (dim, columns, bands, kernel, _TILE, 16 if dim <= 16 else 32)
     # One stage: a pipelined loop could read the running sums before the previous step has written them.
     launch.run(
-        form_kernel, (tiles, runs), *inputs, potentials, z_grad, gammas_grad, n, length, *constants, num_stages=1
+        form_kernel,
+        (tiles, runs),
+        *inputs,
+        potentials,
+        z_grad,
+        gammas_grad,
+        n,
+        length,
+        *constants,
+        num_warps=8,
+        num_stages=1,
     )
     return (
         potentials.sum(0) / bands,

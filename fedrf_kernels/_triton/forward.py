@@ -55,7 +55,7 @@ def sketch_kernel(
             product = dot_planes(w, w_low, tl.trans(high), tl.trans(low), product, OMEGA_SPLIT, X_SPLIT)
         else:
             product = inner_products(omega, omega_plane, j, N, x, x_plane, i, end, WIDTH, DEPTH, OMEGA_SPLIT, X_SPLIT)
-        if phases is not None:  # noqa: SIM102 (the first test is made when compiling)
+        if phases is not None:
             if (keep != 0) & (tl.program_id(2) == 0):
                 pointers = phases + i[None, :].to(tl.int64) * N + j[:, None]
                 tl.store(pointers, fraction_of_turn(product * scales), (i[None, :] < end) & (j[:, None] < N))
