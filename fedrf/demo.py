@@ -6,7 +6,7 @@ import numpy as np
 from scipy import ndimage
 from sklearn.datasets import load_digits
 
-TARGET = "blurred"
+TARGET = "rotated"
 
 _SCANNERS: dict[str, tuple[str, Callable[[np.ndarray], np.ndarray]]] = {
     "blurred": ("blurred by 0.8 pixels", lambda images: ndimage.gaussian_filter(images, (0, 0.8, 0.8))),

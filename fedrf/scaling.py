@@ -48,12 +48,10 @@ class Scaler(nn.Module):
         self.mean.copy_(mean)
         self.gain.copy_(torch.where(deviation > 1e-12 * mean.abs(), 1 / deviation, 0))
 
-    def refit(self, x: Tensor) -> None:
-        """Centre on these rows and, unless they are wide, rescale to them: by a factor of 2 at most."""
-        variance, mean = torch.var_mean(self._scores(x), dim=0, correction=0)
-        self.mean += torch.where(self.gain > 0, mean / self.gain, 0)
-        if len(self.mean) < WIDE:
-            self.gain /= variance.clamp(min=0.25).sqrt()
+    def recentre(self, x: Tensor) -> None:
+        """Make the mean of these rows the origin."""
+        shift = self._scores(x).clamp_(-LARGEST_SCORE, LARGEST_SCORE).mean(0)
+        self.mean += torch.where(self.gain > 0, shift / self.gain, 0)
 
     def _scores(self, x: Tensor) -> Tensor:
         x = x if x.dtype == torch.float64 else x.float()

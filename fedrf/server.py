@@ -18,20 +18,25 @@ from fedrf.schedule import Schedule
 from fedrf.sketching import Sketches, distance, pool
 from fedrf.task import Task
 
+FULL_WEIGHT = 200  # In rows. Each source is a domain, and the target may resemble a small one as well as a large one.
 OLDEST_SKETCH = 10  # In rounds. An older one describes features that its client no longer has.
 
 logger = logging.getLogger("fedrf")
 
 
 def average(states: Sequence[Mapping[str, Tensor]], rows: Sequence[int]) -> dict[str, Tensor]:
-    """FedAvg: the mean weighted by rows, running statistics included. Integer counters take their largest value."""
+    """FedAvg, running statistics included. Integer counters take their largest value.
+
+    A client weighs as much as its rows, up to ``FULL_WEIGHT``.
+    """
+    weights = [min(count, FULL_WEIGHT) for count in rows]
     result = {}
     for key, first in states[0].items():
         if first.is_floating_point():
             total = torch.zeros_like(first, dtype=torch.float64)
-            for state, count in zip(states, rows, strict=True):
-                total.add_(state[key], alpha=count)
-            result[key] = total.div_(sum(rows)).to(first.dtype)
+            for state, weight in zip(states, weights, strict=True):
+                total.add_(state[key], alpha=weight)
+            result[key] = total.div_(sum(weights)).to(first.dtype)
         else:
             result[key] = torch.stack([state[key] for state in states]).amax(0)
     return result

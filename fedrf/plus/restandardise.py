@@ -18,7 +18,7 @@ PRICE = 0.1  # Going all the way must cut the classifier's doubt by about this s
 
 def restandardise(model: Model, sample: list[Tensor]) -> None:
     """Move the scaler's and the batch norms' statistics part of the way from the sources' to the sample's."""
-    statistics = [model.scaler.mean, model.scaler.gain] if isinstance(model.scaler, Scaler) else []
+    statistics = [model.scaler.mean] if isinstance(model.scaler, Scaler) else []
     for module in model.extractor.modules():
         if isinstance(module, _BatchNorm) and module.running_mean is not None and module.running_var is not None:
             statistics += [module.running_mean, module.running_var]
@@ -27,7 +27,7 @@ def restandardise(model: Model, sample: list[Tensor]) -> None:
         return
     theirs = [each.clone() for each in statistics]
     if isinstance(model.scaler, Scaler):
-        model.scaler.refit(torch.cat(sample))
+        model.scaler.recentre(torch.cat(sample))
     else:
         # Every batch gets one vote, so they must be alike in size and, if the rows are sorted, in their classes.
         rows = torch.cat(batches)
