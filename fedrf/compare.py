@@ -45,6 +45,10 @@ class Kernel:
     def __post_init__(self) -> None:
         if self.bandwidth is not None and not 0 < self.bandwidth < math.inf:
             raise InputError(f"--bandwidth must be a positive number, not {self.bandwidth}.")
+        if not 1 <= self.num_frequencies <= 2**20:
+            raise InputError(f"--num-frequencies must be from 1 to {2**20:,}, not {self.num_frequencies}.")
+        if not 0 <= self.seed < 2**32:
+            raise InputError(f"--seed must be from 0 to 2**32 - 1, not {self.seed}.")
 
     @property
     def standardises(self) -> bool:
@@ -92,6 +96,11 @@ class Space:
             raise InputError(
                 f"With {space.dim:,} columns, --num-frequencies is at most {_LARGEST_DRAW // space.dim:,}."
             )
+        variance = schema.moments.variance
+        # The root mean square of the distances between rows, by their columns of numbers.
+        typical = math.sqrt(2 * np.sum(variance > 0 if kernel.standardises else variance))
+        if kernel.bandwidth and typical and not 0.01 < kernel.bandwidth / typical < 100:
+            logger.warning("Rows lie about %.3g apart, so a bandwidth of %g shows little.", typical, kernel.bandwidth)
         if not (kernel.standardises and schema.columns):
             return space
         return replace(space, mean=schema.moments.mean.tolist(), variance=schema.moments.variance.tolist())
@@ -217,7 +226,7 @@ def sketch_file(
             logger.warning("δ is not below 1 / %s rows, and so promises little.", f"{sketch.count:,}")
         return sketch.privatize(epsilon=privacy[0], delta=privacy[1])
     if sketch.count < SMALLEST_GROUP:
-        logger.warning("A sketch of only %d rows can give those rows away. Do not share it.", sketch.count)
+        logger.warning("A sketch of fewer than %d rows can give them away. Do not share it.", SMALLEST_GROUP)
     return sketch
 
 

@@ -37,7 +37,7 @@ def facts_of(result: dict[str, Any]) -> dict[str, str]:
     traffic, scores = result["traffic"], result["target_scores"]
     facts = {
         "Run": f"{result['method']} to {result['target']}, {result['rounds']:,} rounds, back end {result['backend']}",
-        "Data": f"{sum(result['rows'].values()):,} rows at {len(result['rows']):,} clients, "
+        "Data": f"{sum(result['rows'].values()):,} training rows at {len(result['rows']):,} clients, "
         f"{len(result['classes']):,} classes, {_input_text(result)}",
         "Target accuracy": _scores_text(scores) if scores else "unknown: the target has no labels to score",
     }

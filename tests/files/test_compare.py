@@ -49,6 +49,11 @@ def test_a_given_bandwidth_is_in_the_datas_units_wherever_the_data_lies(offset):
     assert mmd("x", "z")["mmd"] == pytest.approx(expected, rel=1e-3)
 
 
+def test_a_bandwidth_far_from_the_datas_scale_is_warned_about():
+    assert "Rows lie about 2.7" in succeed("mmd", "x.npy", "z.npy", "--bandwidth", 2000, *FEW).err
+    assert not succeed("mmd", "x.npy", "z.npy", "--bandwidth", 2, *FEW).err
+
+
 def test_large_data_is_tested_on_a_fair_sample_and_measured_whole(monkeypatch):
     whole = mmd("x.npy", "z.npy", "--bandwidth", 2)
     monkeypatch.setattr(compare, "TESTED_ROWS", 100)

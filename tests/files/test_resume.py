@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from random import Random
 
 import pytest
 import torch
@@ -170,3 +171,21 @@ def test_nested_state_keeps_its_types():
     torch.testing.assert_close(copy["b"], state["b"])
     with pytest.raises(InputError, match="here is a fedrf test, not a model"):
         storage.decode("model", storage.encode("test", state), "here")
+
+
+@pytest.mark.slow
+def test_a_run_that_is_killed_again_and_again_ends_with_the_same_model(tmp_path, data):
+    flags, random = ("--rounds", 150, "--resume"), Random(0)
+    killed = [sys.executable, "-m", "fedrf", *map(str, arguments(data, tmp_path / "killed", *flags))]
+    metrics = tmp_path / "killed/metrics.jsonl"
+    for _ in range(5):
+        before = metrics.exists() and metrics.stat().st_mtime_ns
+        with subprocess.Popen(killed) as process:
+            while process.poll() is None and before == (metrics.exists() and metrics.stat().st_mtime_ns):
+                time.sleep(0.005)
+            time.sleep(random.uniform(0, 0.2))
+            process.kill()
+        assert process.returncode == -signal.SIGKILL
+    succeed(*arguments(data, tmp_path / "killed", *flags))
+    succeed(*arguments(data, tmp_path / "whole", *flags))
+    assert outputs(tmp_path / "killed") == outputs(tmp_path / "whole")
