@@ -30,15 +30,13 @@ def mmd(
     """The exact squared MMD, E k(x, x′) + E k(y, y′) − 2 E k(x, y), without storing the kernel matrix.
 
     Its time is quadratic in the rows. The options are those of :class:`RFMMDLoss`, whose value
-    converges to this one; as there, the unbiased estimate may be negative. ``backend`` is ``"auto"``,
-    ``"triton"`` or ``"reference"`` (tiles over BLAS).
+    converges to this one; as there, the unbiased estimate may be negative. ``backend`` is as in
+    :func:`sketch`; both ``"cpp"`` and ``"reference"`` run tiles over BLAS.
 
     >>> round(float(mmd(torch.tensor([[0.0]]), torch.tensor([[1.0]]), bandwidth=1.0)), 6)
     0.786939
     """
     check_kernel(kernel)
-    if backend == "cpp":
-        raise ValueError('The exact MMD has no "cpp" back end; on the CPU it runs as tiles over BLAS, "reference".')
     pair = make_pair(x, y, x_weights, y_weights, x_labels, y_labels, num_classes, unbiased=unbiased)
     sigma = parse_bandwidth(bandwidth)
     if isinstance(sigma, str):

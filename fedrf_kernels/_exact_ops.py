@@ -20,7 +20,7 @@ def _form(
     with no_autocast(z.device), torch.no_grad():
         arguments = (z.contiguous(), v.contiguous(), mix, gammas.contiguous(), kernel, need_z, need_gammas)
         if backend != "triton":
-            return _exact_tiles.form(*arguments)
+            return _exact_tiles.form(*arguments, cpp=backend == "cpp")
         from ._triton import exact
 
         return exact.form(*arguments)
@@ -88,8 +88,6 @@ class _Gradients(torch.autograd.Function):
 
 def quadratic_form(z: Tensor, v: Tensor, mix: Tensor, gammas: Tensor, kernel: str, backend: str) -> Tensor:
     """Σᵢⱼ (v·mix·vᵀ)ᵢⱼ (k(zᵢ, zⱼ) − 1). ``z`` is float32 or float64; the others are float64."""
-    if backend == "auto" and not z.is_cuda:
-        backend = "reference"
     # Under vmap, a tensor does not tell whether an outer transform wants its gradient.
     need_z, need_gammas = (transforming() or (t.requires_grad and torch.is_grad_enabled()) for t in (z, gammas))
     return _Form.apply(z, v, mix, gammas, kernel, need_z, need_gammas, choose_backend(backend, z.device, z.dtype))[0]

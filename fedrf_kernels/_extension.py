@@ -36,7 +36,7 @@ class Extension(NamedTuple):
     reason: str
 
 
-def _flags() -> list[str]:
+def compiler_flags() -> list[str]:
     vector = INSTRUCTION_SETS.get(torch.backends.cpu.get_cpu_capability(), [])
     # Without OpenMP, at::parallel_for runs on one thread. Apple's compiler takes it through the preprocessor.
     openmp = ["-Xpreprocessor", "-fopenmp"] if sys.platform == "darwin" else ["-fopenmp"]
@@ -50,7 +50,7 @@ def _digest(*parts: object) -> str:
 def prebuilt_name() -> str:
     """A file name that changes with everything a binary depends on at run time."""
     sources = [path.read_bytes() for path in sorted(SOURCES.rglob("*")) if path.suffix in (".cpp", ".h")]
-    return _digest(torch.__version__, sysconfig.get_config_var("EXT_SUFFIX"), _flags(), sources) + ".so"
+    return _digest(torch.__version__, sysconfig.get_config_var("EXT_SUFFIX"), compiler_flags(), sources) + ".so"
 
 
 def _cached_path() -> Path:
@@ -99,7 +99,7 @@ def build(target: Path) -> ModuleType:
             NAME,
             [str(path) for path in sorted(SOURCES.rglob("*.cpp"))],
             # The pybind11 that torch was built with comes first, where torch ships it.
-            extra_cflags=[*_flags(), "-idirafter", shlex.quote(pybind11.get_include())],
+            extra_cflags=[*compiler_flags(), "-idirafter", shlex.quote(pybind11.get_include())],
             extra_ldflags=[] if sys.platform == "darwin" else ["-fopenmp"],
             build_directory=folder,
         )

@@ -34,15 +34,21 @@ def _draw(count: int, dim: int, kernel: str, seed: int, resamples: int, device: 
 
 
 _recent_draw = functools.lru_cache(maxsize=8)(_draw)
-_captured: dict[int, Draw] = {}  # A CUDA graph reads these addresses for as long as it lives.
+
+
+class _Pinned:
+    """Draws that a compiled or captured graph reads, and that must so outlive the cache."""
+
+
+_pinned = _Pinned()
 
 
 @constant_when_compiled
-def _constant_draw(count: int, dim: int, kernel: str, seed: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    draw = _recent_draw(count, dim, kernel, seed, 0, device)
-    if capturing(device):
-        _captured[id(draw)] = draw
-    return draw.omega, draw.tail
+def _pin(count: int, dim: int, kernel: str, seed: int, device: torch.device) -> str:
+    name = f"{kernel}_{count}_{dim}_{seed}_{device.type}_{device.index}"
+    if not hasattr(_pinned, name):
+        setattr(_pinned, name, _recent_draw(count, dim, kernel, seed, 0, device))
+    return name
 
 
 def check_recipe(count: int, kernel: str, seed: int) -> None:
@@ -54,7 +60,10 @@ def check_recipe(count: int, kernel: str, seed: int) -> None:
 def shared_draw(count: int, dim: int, kernel: str, seed: int, device: torch.device) -> Draw:
     """A cached draw for the functions that have no module to keep one in. Read-only."""
     # operator.index makes torch.compile treat a symbolic size as a constant.
-    return Draw(*_constant_draw(operator.index(count), operator.index(dim), kernel, operator.index(seed), device))
+    count, dim, seed = operator.index(count), operator.index(dim), operator.index(seed)
+    if torch.compiler.is_compiling() or capturing(device):
+        return getattr(_pinned, _pin(count, dim, kernel, seed, device))
+    return _recent_draw(count, dim, kernel, seed, 0, device)
 
 
 class Frequencies:

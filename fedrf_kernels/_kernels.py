@@ -1,5 +1,6 @@
 """The kernels k(r/σ), each as a function of t = r²/σ² and as a distribution of frequencies."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -22,33 +23,35 @@ def _root(t: Tensor) -> Tensor:
     return torch.where(t == 0, 0, torch.where(t == 0, 1, t).sqrt())
 
 
-def _decay(exponent: Tensor) -> Tensor:
-    """exp(exponent). Processors slow down a hundredfold on results near the smallest float, so those are 0."""
+def decay(exponent: Tensor) -> Tensor:
+    """exp(exponent), in place if no graph is recorded. Results near the smallest float are very slow, so they are 0."""
     floor = -600.0 if exponent.dtype == torch.float64 else -60.0
-    return torch.nn.functional.threshold(exponent.clamp_min(floor).exp(), 1.001 * np.exp(floor).item(), 0.0)
+    in_place = not torch.is_grad_enabled()
+    values = exponent.clamp_min_(floor).exp_() if in_place else exponent.clamp_min(floor).exp()
+    return torch.nn.functional.threshold(values, 1.001 * math.exp(floor), 0.0, inplace=in_place)
 
 
 def _gaussian(t: Tensor) -> tuple[Tensor, Tensor]:
-    k = _decay(t * -0.5)
+    k = decay(t * -0.5)
     return k, k * -0.5
 
 
 def _laplacian(t: Tensor) -> tuple[Tensor, Tensor]:
     r = _root(t)
-    k = _decay(-r)
+    k = decay(-r)
     return k, k / torch.where(r == 0, -torch.inf, -2 * r)  # The cusp's subgradient is 0.
 
 
 def _matern32(t: Tensor) -> tuple[Tensor, Tensor]:
     r = _root(3 * t)
-    decay = _decay(-r)
-    return (1 + r) * decay, -1.5 * decay
+    falling = decay(-r)
+    return (1 + r) * falling, -1.5 * falling
 
 
 def _matern52(t: Tensor) -> tuple[Tensor, Tensor]:
     r = _root(5 * t)
-    decay = _decay(-r)
-    return (1 + r + 5 / 3 * t) * decay, -5 / 6 * (1 + r) * decay
+    falling = decay(-r)
+    return (1 + r + 5 / 3 * t) * falling, -5 / 6 * (1 + r) * falling
 
 
 def _rational_quadratic(t: Tensor) -> tuple[Tensor, Tensor]:

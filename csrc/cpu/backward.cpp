@@ -8,8 +8,8 @@ namespace {
 
 constexpr int64_t kColumns = 48;  // Of Ω, converted at once for the product that gives dx.
 
-struct Workspace {
-  Workspace(const Problem& problem, Arena& arena)
+struct BackwardSpace {
+  BackwardSpace(const Problem& problem, Arena& arena)
       : block(problem, arena),
         z(arena.panels(frequency_chunk(problem))),
         slopes(arena.panels(frequency_chunk(problem))),
@@ -37,7 +37,7 @@ FEDRF_INLINE void one_sine_rows(const float* turns, const float* offset, const f
   FEDRF_UNROLL for (int v = 0; v < kCount; ++v) out[v] = sines[v];
 }
 
-void slopes_from_one_sine(const Problem& problem, const Upstream& upstream, const Workspace& space, Panels z,
+void slopes_from_one_sine(const Problem& problem, const Upstream& upstream, const BackwardSpace& space, Panels z,
                           Range chunk, const float* gain) {
   const float *turns = problem.turns + chunk.begin, *offset = upstream.offset + chunk.begin;
   float amplitude[kLongestChunk];
@@ -57,8 +57,8 @@ void slopes_from_one_sine(const Problem& problem, const Upstream& upstream, cons
   }
 }
 
-void slopes_from_both(const Problem& problem, const Upstream& upstream, const Workspace& space, Panels z, Range chunk,
-                      const float* gain, bool need_weights) {
+void slopes_from_both(const Problem& problem, const Upstream& upstream, const BackwardSpace& space, Panels z,
+                      Range chunk, const float* gain, bool need_weights) {
   const Block& block = space.block;
   const int64_t step = 2 * problem.frequencies;
   const float *grad_cos = upstream.grad + chunk.begin, *grad_sin = grad_cos + problem.frequencies;
@@ -86,7 +86,7 @@ void slopes_from_both(const Problem& problem, const Upstream& upstream, const Wo
 }
 
 // Adds to the scale's gradient, then applies the scale to the slopes.
-void add_scale_grad(const Upstream& upstream, const Workspace& space, Panels z, Range chunk, double* sums) {
+void add_scale_grad(const Upstream& upstream, const BackwardSpace& space, Panels z, Range chunk, double* sums) {
   for (int64_t j = 0; j < chunk.size(); ++j) {
     const float scale = upstream.scale[chunk.begin + j];
     Vec total = {};
@@ -101,7 +101,7 @@ void add_scale_grad(const Upstream& upstream, const Workspace& space, Panels z, 
   }
 }
 
-void add_x_grad(const Problem& problem, const Workspace& space, Range chunk, Range columns) {
+void add_x_grad(const Problem& problem, const BackwardSpace& space, Range chunk, Range columns) {
   for (int64_t k = columns.begin; k < columns.end; k += kColumns) {
     const Range piece = part(k, kColumns, columns.end);
     read(problem.omega, chunk, piece, space.omega, kColumns);
@@ -114,14 +114,14 @@ void add_x_grad(const Problem& problem, const Workspace& space, Range chunk, Ran
 
 int64_t backward_scratch(const Problem& problem) {
   Arena arena(nullptr, problem.block_rows);
-  const Workspace space(problem, arena);
+  const BackwardSpace space(problem, arena);
   return arena.used();
 }
 
 void backward(const Problem& problem, const Upstream& upstream, Range rows, Range columns, float* scratch,
               const Gradients& gradients) {
   Arena arena(scratch, problem.block_rows);
-  Workspace space(problem, arena);
+  BackwardSpace space(problem, arena);
   Block& block = space.block;
   const bool need_weights = gradients.weights.data && columns.begin == 0;
   const bool need_scale = gradients.scale_sums && columns.begin == 0;

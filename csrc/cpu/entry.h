@@ -23,4 +23,9 @@ std::array<MaybeTensor, 4> sketch_backward(const Tensor& grad, const Tensor& x, 
 // The lower median of the distances above 0 between rows, or NaN if there is none.
 Tensor median_distance(const Tensor& rows);
 
+// Turns the inner products of the samples from `row` with those from `column` into slopes, and adds to `sums` (n, 3)
+// for both. See GaussianTile.
+void gaussian_tile(const Tensor& values, int64_t row, int64_t column, const Tensor& table, const Tensor& gammas,
+                   const Tensor& sums);
+
 }  // namespace fedrf::cpu

@@ -4,8 +4,8 @@
 namespace fedrf::cpu {
 namespace {
 
-struct Workspace {
-  Workspace(const Problem& problem, Arena& arena)
+struct ForwardSpace {
+  ForwardSpace(const Problem& problem, Arena& arena)
       : block(problem, arena),
         z(arena.panels(frequency_chunk(problem))),
         sines(arena.panels(problem.groups > 1 ? frequency_chunk(problem) : 0)) {}
@@ -15,7 +15,7 @@ struct Workspace {
 };
 
 template <int kRows>
-FEDRF_INLINE void add_rows(const Problem& problem, const Workspace& space, int64_t j, int64_t row, double* sums) {
+FEDRF_INLINE void add_rows(const Problem& problem, const ForwardSpace& space, int64_t j, int64_t row, double* sums) {
   constexpr int kCount = kRows * kTileVectors;
   Vec cosines[kRows] = {}, sines[kRows] = {}, values[kCount];
   for (int64_t panel = 0; panel < space.block.panels; ++panel) {
@@ -32,13 +32,13 @@ FEDRF_INLINE void add_rows(const Problem& problem, const Workspace& space, int64
   }
 }
 
-void add_one_group(const Problem& problem, const Workspace& space, Range chunk, double* sums) {
+void add_one_group(const Problem& problem, const ForwardSpace& space, Range chunk, double* sums) {
   int64_t j = chunk.begin;
   for (; j + 2 <= chunk.end; j += 2) add_rows<2>(problem, space, j, j - chunk.begin, sums);
   for (; j < chunk.end; ++j) add_rows<1>(problem, space, j, j - chunk.begin, sums);
 }
 
-void add_groups(const Problem& problem, const Workspace& space, Range chunk, double* sums) {
+void add_groups(const Problem& problem, const ForwardSpace& space, Range chunk, double* sums) {
   const Block& block = space.block;
   for (int64_t panel = 0; panel < block.panels; ++panel) {
     for (int64_t j = 0; j < chunk.size(); ++j) {
@@ -59,13 +59,13 @@ void add_groups(const Problem& problem, const Workspace& space, Range chunk, dou
 
 int64_t forward_scratch(const Problem& problem) {
   Arena arena(nullptr, problem.block_rows);
-  const Workspace space(problem, arena);
+  const ForwardSpace space(problem, arena);
   return arena.used();
 }
 
 void forward(const Problem& problem, Range rows, Range frequencies, float* scratch, double* sums) {
   Arena arena(scratch, problem.block_rows);
-  Workspace space(problem, arena);
+  ForwardSpace space(problem, arena);
   Block& block = space.block;
   for_each_block(problem, rows, [&](Range block_rows) {
     block.start(block_rows);

@@ -59,4 +59,19 @@ void backward(const Problem& problem, const Upstream& upstream, Range rows, Rang
 // Squared distances by direct differences, between rows i < j of two ranges of a dense matrix. `out` is (rows, rows).
 void squared_distances(const float* x, int64_t rows, int64_t dim, Range first, Range second, float* out);
 
+// A tile of the exact MMD. Rows of `values` and of `table` can be read up to a multiple of kRowAlignment further.
+struct GaussianTile {
+  float* values;  // Inner products on entry; on return, dk/dr² times each pair's coefficient.
+  int64_t values_step;
+  const float* table;  // Five rows with a column per sample: its squared norm, its two weights v, and v·mix.
+  int64_t table_step;
+  Range rows, columns;  // The tile's samples.
+  const float* gammas;  // 1/σ²
+  int64_t bands;
+};
+
+// For `rows` of the tile, adds three sums to `row_sums` (rows, 3) and to `column_sums` (3, values_step):
+// of k − 1 times either weight, and of the new values.
+void gaussian_rows(const GaussianTile& tile, Range rows, double* row_sums, float* column_sums);
+
 }  // namespace fedrf::cpu

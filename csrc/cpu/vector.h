@@ -35,6 +35,7 @@ constexpr int kTileRows = 6;
 constexpr int kPanelWidth = kLanes * kTileVectors;
 
 typedef float Vec __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
+typedef int32_t Bits __attribute__((vector_size(4 * kLanes)));
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
@@ -48,7 +49,6 @@ FEDRF_INLINE Vec nearest_integer(Vec v) {
   return (Vec)vrndnq_f32((float32x4_t)v);
 #else
   // Adding ±2²³ pushes the fraction out of the mantissa. Larger floats have none.
-  typedef int32_t Bits __attribute__((vector_size(4 * kLanes)));
   const Bits sign = (Bits)v & INT32_MIN;
   const Bits has_fraction = (Vec)((Bits)v ^ sign) < 0x1p23f;
   const Vec shift = (Vec)((sign | 0x4b000000) & has_fraction);

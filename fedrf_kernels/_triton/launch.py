@@ -153,7 +153,7 @@ class _Call:
         planes, width = 1 + self.shape.x_split, self.shape.width
         x_grad = self.x.new_empty(self.x.shape) if need_x else None
         omega_grad = grad.new_zeros((self.count, width), dtype=torch.float64) if need_omega else None
-        stacked_omega = self.omega[0].repeat(planes, 1) if planes > 1 else self.omega[0]
+        stacked = self.omega.repeat(1, planes, 1) if planes > 1 else self.omega  # Ω once for each plane of slopes
         direct = self.dim == width and self.x.dtype != torch.float16 and not self.shape.omega_split
         row_bytes = 2 * planes * self.count + width * (16 if need_omega else 0 if direct else 8)
         for rows in self.chunks(row_bytes, len(phases), _DEEPEST_SUM if need_omega else _LONGEST_CHUNK):
@@ -163,16 +163,16 @@ class _Call:
             grid = (triton.cdiv(size, tiles.rows) * triton.cdiv(self.count, tiles.frequencies),)
             tensors = (self.omega, self.weights_of(rows), self.scale, grad, phases[rows] if kept else phases, slopes)
             run(slopes_kernel, grid, x, *tensors, size, int(kept), *self.common(rows), **options)
-            high = slopes[:, : self.count]
             if x_grad is not None and direct:
-                _mm(slopes, stacked_omega, x_grad[rows])
+                _mm(slopes, stacked[0], x_grad[rows])
             elif x_grad is not None:
-                low_part = _mm(high, self.omega[1]) if self.shape.omega_split else 0
-                x_grad[rows] = _mm(slopes, stacked_omega).add_(low_part)[:, : self.dim]
+                x_grad[rows] = _mm(slopes, stacked[0]).add_(_mm(slopes, stacked[1]) if len(stacked) > 1 else 0)[
+                    :, : self.dim
+                ]
             if omega_grad is not None:
-                omega_grad += _mm(slopes.T, x[0]).view(planes, self.count, width).sum(0)
-                omega_grad += _mm(high.T, x[1]) if planes > 1 else 0
-            del x, slopes, high, tensors
+                for plane in x:
+                    omega_grad += _mm(slopes.T, plane).view(planes, self.count, width).sum(0)
+            del x, slopes, tensors
         return x_grad, None if omega_grad is None else omega_grad[:, : self.dim].float().contiguous()
 
     def weights_grad(self, grad: Tensor) -> Tensor:

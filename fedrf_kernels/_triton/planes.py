@@ -46,7 +46,9 @@ def dot_planes(
     A_SPLIT: tl.constexpr,
     B_SPLIT: tl.constexpr,
 ) -> tl.tensor:
-    """total + a b. The product of two low planes is below their own rounding, and is left out."""
+    """total + a b, the smallest terms first."""
+    if A_SPLIT and B_SPLIT:
+        total = _dot(a_low, b_low, total)
     if A_SPLIT:
         total = _dot(a_low, b, total)
     if B_SPLIT:

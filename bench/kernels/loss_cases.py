@@ -1,0 +1,132 @@
+"""Whether the kernel's speed reaches the losses, and how they compare with the tools that they replace."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+import fedrf_kernels as fk
+
+from .measure import Case, Entry
+from .sketch_cases import Shape, our_facts, plain_sketch, sketch_case
+
+
+def _samples(shape: Shape, device: torch.device) -> list[Tensor]:
+    torch.manual_seed(0)
+    return [(torch.randn(shape.n, shape.dim, device=device) + shift).to(shape.dtype) for shift in (0, 0.25)]
+
+
+def _overhead(shape: Shape, device: torch.device) -> Case:
+    features = fk.RandomFeatures(shape.dim, bandwidth=shape.dim**0.5, num_frequencies=shape.num_frequencies).to(device)
+    sketch = partial(fk.sketch, omega=features.omega, scale=features.scale)
+    entries = [
+        Entry("two sketches", lambda: lambda x, y: sketch(x) - sketch(y), facts=our_facts(device, shape)),
+        Entry("RFMMDLoss", lambda: fk.RFMMDLoss(num_frequencies=shape.num_frequencies), facts=our_facts(device, shape)),
+    ]
+    return Case("loss", _samples(shape, device), entries, shape.facts())
+
+
+def _everyday(device: torch.device) -> Case:
+    shape = Shape(128, 2048)
+    omega = fk.RandomFeatures(shape.dim, bandwidth=1.0).omega.to(device, torch.float32)
+    upper = torch.triu_indices(2 * shape.n, 2 * shape.n, 1, device=device).unbind()
+    signs = torch.cat([torch.ones(shape.n, 1), -torch.ones(shape.n, 1)]).to(device) / shape.n
+
+    def eager(distances: Callable[[Tensor], Tensor], x: Tensor, y: Tensor) -> Tensor:
+        pooled = torch.cat([x, y])
+        pairs = distances(pooled.detach())
+        median = pairs.where(pairs > 0, torch.nan).nanmedian(0).values
+        return plain_sketch(pooled, 1 / median, omega, signs).square().sum()
+
+    entries = [
+        Entry("RFMMDLoss", fk.RFMMDLoss, facts=our_facts(device, shape)),
+        Entry("eager", lambda: partial(eager, torch.nn.functional.pdist)),
+        # Quicker on some machines, but it takes equal rows for distinct ones.
+        Entry("eager, Gram median", lambda: partial(eager, lambda z: torch.cdist(z, z)[upper])),
+    ]
+    return Case("everyday", _samples(shape, device), entries, shape.facts(), truth=fk.rf_mmd)
+
+
+def _classes(shape: Shape, device: torch.device) -> Case:
+    x, omega = _samples(shape, device)[0], torch.randn(shape.num_frequencies, shape.dim, device=device).bfloat16()
+    classes = torch.nn.functional.one_hot(torch.arange(shape.n, device=device) % 10) / shape.n
+    sketch = partial(fk.sketch, omega=omega, scale=shape.dim**-0.5)
+    facts = our_facts(device, replace(shape, groups=10)) | {"groups": 10}
+    entries = [
+        Entry("one sketch", lambda: sketch, facts=our_facts(device, shape)),
+        Entry("ten classes", lambda: partial(sketch, weights=classes), facts=facts),
+    ]
+    return Case("classes", [x], entries, shape.facts(), passes=entries[0].passes)
+
+
+def loss_cases(shapes: Sequence[Shape], device: torch.device) -> Iterator[Case]:
+    yield from (_overhead(shape, device) for shape in shapes)
+    yield _everyday(device)
+    yield from (_classes(shape, device) for shape in shapes if shape.dim == 256)
+
+
+def memory_case(device: torch.device) -> Case:
+    return replace(sketch_case(Shape(2**21, 16), device, ()), name="memory", truth=None, passes=Case.passes)
+
+
+@contextmanager
+def _threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def scaling_cases(device: torch.device) -> Iterator[Case]:
+    for n in (10**5, 10**6, 10**7):
+        yield replace(sketch_case(Shape(n, 16), device, ()), name="rows", truth=None, passes=Case.passes)
+    if device.type == "cpu":
+        case, matrix = sketch_case(Shape(24_576, 256), device, ()), torch.randn(1024, 256)
+        for name, entry in (
+            ("threads", case.entries[0]),
+            ("threads of mm", Entry("mm", lambda: lambda x: x @ matrix.T)),
+        ):
+            entries = [
+                replace(entry, name=f"{entry.name} on {count}", settings=partial(_threads, count)) for count in (2, 1)
+            ]
+            yield Case(name, case.inputs, entries, case.facts, passes=case.passes)
+
+
+def _broadcast_mmd(x: Tensor, y: Tensor) -> Tensor:
+    """DeepDA's way: all differences at once, in a tensor of (n + m)² × dim."""
+    z, n = torch.cat([x, y]), len(x)
+    squares = (z[:, None] - z[None]).square().sum(2)
+    width = squares.detach().sum() / (len(z) * (len(z) - 1))
+    kernel = torch.stack([torch.exp(-squares / (width * 2.0**j)) for j in range(-2, 3)]).sum(0)
+    return kernel[:n, :n].mean() + kernel[n:, n:].mean() - 2 * kernel[:n, n:].mean()
+
+
+def _geomloss(backend: str, sigma: float) -> Callable[..., Tensor]:
+    from geomloss import SamplesLoss
+
+    loss = SamplesLoss("gaussian", blur=sigma, backend=backend)
+    return lambda x, y: 2 * loss(x, y)
+
+
+def drop_in_cases(device: torch.device) -> Iterator[Case]:
+    shape = Shape(128, 2048)
+    entries = [Entry("compat.MMDLoss", fk.compat.MMDLoss), Entry("broadcast", lambda: _broadcast_mmd)]
+    yield Case("deepda", _samples(shape, device), entries, shape.facts(), truth=_broadcast_mmd)
+
+    shape, sigma = Shape(8192, 64), 128**0.5
+    exact = partial(fk.mmd, bandwidth=sigma)
+    # GeomLoss's third back end, "multiscale", takes at most three dimensions.
+    entries = [
+        Entry("mmd", lambda: exact),
+        *(Entry(f"geomloss {b}", partial(_geomloss, b, sigma), capturable=False) for b in ("tensorized", "online")),
+    ]
+    yield Case("geomloss", _samples(shape, device), entries, shape.facts(), truth=exact)
+
+    shape = Shape(32_768, 64)
+    entries = [Entry("RFMMDLoss", fk.RFMMDLoss, facts=our_facts(device, shape)), Entry("mmd", lambda: fk.mmd)]
+    yield Case("exact", _samples(shape, device), entries, shape.facts(), truth=fk.mmd)

@@ -1,0 +1,81 @@
+// What the exact Gaussian MMD does to a tile between its matrix products, in one pass instead of a dozen.
+#include <algorithm>
+
+#include "kernel.h"
+#include "trig.h"
+
+namespace fedrf::cpu {
+namespace {
+
+// Taylor's series of (2^f − 1)/f, which on [−½, ½] is exact to float32.
+constexpr float kPower[] = {1.52527338e-5f, 1.54035304e-4f, 1.33335581e-3f, 9.61812911e-3f,
+                            5.55041087e-2f, 2.40226507e-1f, 6.93147181e-1f};
+constexpr int kCount = 2;  // Vectors at once.
+static_assert(kRowAlignment % (kCount * kLanes) == 0);
+
+FEDRF_INLINE Vec& at(const float* address) { return *reinterpret_cast<Vec*>(const_cast<float*>(address)); }
+
+// Σ over bandwidths of k − 1, without cancellation, and of dk/dr².
+FEDRF_INLINE void profile(const GaussianTile& tile, const Vec (&squares)[kCount], Vec (&similarity)[kCount],
+                          Vec (&slopes)[kCount]) {
+  for (int64_t band = 0; band < tile.bands; ++band) {
+    const float rate = -0.5f * tile.gammas[band];
+    Vec whole[kCount], fraction[kCount], series[kCount];
+    FEDRF_UNROLL for (int v = 0; v < kCount; ++v) {
+      const Vec exponent = squares[v] * (rate * 1.44269504f), bounded = exponent < -86.f ? Vec{} - 86.f : exponent;
+      whole[v] = nearest_integer(bounded);
+      fraction[v] = bounded - whole[v];
+    }
+    polynomial(kPower, fraction, series);
+    FEDRF_UNROLL for (int v = 0; v < kCount; ++v) {
+      const Vec power = (Vec)((__builtin_convertvector(whole[v], Bits) + 127) << 23), rest = series[v] * fraction[v];
+      similarity[v] += power * rest + (power - 1.f);
+      slopes[v] += rate * (power * rest + power);
+    }
+  }
+}
+
+}  // namespace
+
+void gaussian_rows(const GaussianTile& tile, Range rows, double* row_sums, float* column_sums) {
+  constexpr int64_t kRun = 32 * kLanes;  // Float sums of many equal terms drift, so they move to double this often.
+  const int64_t step = tile.table_step, width = tile.columns.size(), diagonal = tile.rows.begin - tile.columns.begin;
+  const float* columns = tile.table + tile.columns.begin;
+  Bits lanes;
+  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+
+  for (int64_t i = rows.begin; i < rows.end; ++i) {
+    const float* row = tile.table + tile.rows.begin + i;
+    const float norm = row[0], weight[2] = {row[step], row[2 * step]}, mixed[2] = {row[3 * step], row[4 * step]};
+    float* values = tile.values + i * tile.values_step;
+    for (int64_t start = 0; start < width; start += kRun) {
+      Vec sums[3] = {};
+      for (int64_t first = start; first < std::min(start + kRun, width); first += kCount * kLanes) {
+        Vec squares[kCount], similarity[kCount] = {}, slopes[kCount] = {};
+        Bits counted[kCount];
+        FEDRF_UNROLL for (int v = 0; v < kCount; ++v) {
+          const int32_t j = first + v * kLanes;
+          const Vec square = (norm + at(columns + j)) - 2.f * at(values + j);
+          counted[v] = (lanes + j < int32_t(width)) & (lanes + j != int32_t(i + diagonal));
+          squares[v] = (Vec)((Bits)square & counted[v] & (square > 0.f));
+        }
+        profile(tile, squares, similarity, slopes);
+        FEDRF_UNROLL for (int v = 0; v < kCount; ++v) {
+          const int64_t j = first + v * kLanes;
+          const Vec other[2] = {at(columns + step + j), at(columns + 2 * step + j)};
+          const Vec slope = (Vec)((Bits)(slopes[v] * (mixed[0] * other[0] + mixed[1] * other[1])) & counted[v]);
+          at(values + j) = slope;
+          FEDRF_UNROLL for (int side = 0; side < 2; ++side) {
+            sums[side] += similarity[v] * other[side];
+            at(column_sums + side * tile.values_step + j) += similarity[v] * weight[side];
+          }
+          sums[2] += slope;
+          at(column_sums + 2 * tile.values_step + j) += slope;
+        }
+      }
+      FEDRF_UNROLL for (int s = 0; s < 3; ++s) row_sums[3 * i + s] += sum_lanes(sums[s]);
+    }
+  }
+}
+
+}  // namespace fedrf::cpu
