@@ -13,8 +13,9 @@ def version_of(distribution: str) -> str:
 
 
 def info(_: Namespace) -> None:
-    import fedrf_kernels as fk
     import torch
+
+    import fedrf_kernels as fk
 
     print(f"fedrf {version_of('fedrf')}, torch {torch.__version__}, Python {platform.python_version()}")
     devices = {"cpu": f"{torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"}

@@ -6,10 +6,11 @@ from argparse import Namespace
 
 from fedrf import storage
 from fedrf.cli.arguments import given
-from fedrf.compare import Kernel, compare_data, compare_sketches, is_sketch, sketch_file
+from fedrf.compare import compare_data, compare_sketches, is_sketch, sketch_file
 from fedrf.data.options import ReadOptions
 from fedrf.errors import InputError
 from fedrf.report.facts import bytes_text
+from fedrf.space import Kernel
 
 
 def _refuse_kernel_flags(arguments: Namespace, reason: str) -> None:

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fedrf_kernels as fk
-from fedrf import compare
+from fedrf import space
 
 from .support import patients, refusal, succeed
 
@@ -56,7 +56,7 @@ def test_a_bandwidth_far_from_the_datas_scale_is_warned_about():
 
 def test_large_data_is_tested_on_a_fair_sample_and_measured_whole(monkeypatch):
     whole = mmd("x.npy", "z.npy", "--bandwidth", 2)
-    monkeypatch.setattr(compare, "TESTED_ROWS", 100)
+    monkeypatch.setattr(space, "TESTED_ROWS", 100)
     sampled = mmd("x.npy", "z.npy", "--bandwidth", 2)
     assert (sampled["mmd"], sampled["tested_rows"]) == (whole["mmd"], [100, 100])
     np.save("sorted.npy", sorted(np.load("x.npy").tolist()))
@@ -112,8 +112,8 @@ def test_a_private_sketch_has_fresh_noise_and_carries_nothing_fitted():
         succeed("sketch", "x.npy", "--bandwidth", 2, *FEW, *PRIVATE, "--out", name)
     one, two = fk.Sketch.load("one"), fk.Sketch.load("two")
     assert not torch.equal(one.mean, two.mean)
-    space = json.loads(one.metadata["fedrf.space"])
-    assert space["mean"] is space["variance"] is space["fitted_to"] is None
+    carried = json.loads(one.metadata["fedrf.space"])
+    assert carried["mean"] is carried["variance"] is carried["fitted_to"] is None
     found = mmd("one", "z.npy")
     assert found["private"]
     # The noise moves the distance by about 0.03.

@@ -1,0 +1,165 @@
+"""A data set on the disk as points in a space, where a kernel can compare them."""
+
+import json
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import fedrf_kernels as fk
+from fedrf import storage
+from fedrf.data.description import Moments
+from fedrf.data.options import ReadOptions
+from fedrf.data.reader import Reader
+from fedrf.data.schema import Schema, merge
+from fedrf.data.survey import survey
+from fedrf.errors import InputError, reading
+
+IMAGE_SIZE = 32
+TESTED_ROWS = 10_000
+_HELD_NUMBERS = 1 << 23
+_LARGEST_DRAW = 1 << 28
+_METADATA_KEY = "fedrf.space"
+
+logger = logging.getLogger("fedrf")
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """The user's choices. A bandwidth that is given is in the data's own units, unless scaling is asked for too."""
+
+    bandwidth: float | None = None
+    scaling: str | None = None
+    num_frequencies: int = 1024
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.bandwidth is not None and not 0 < self.bandwidth < math.inf:
+            raise InputError(f"--bandwidth must be a positive number, not {self.bandwidth}.")
+        if not 1 <= self.num_frequencies <= 2**20:
+            raise InputError(f"--num-frequencies must be from 1 to {2**20:,}, not {self.num_frequencies}.")
+        if not 0 <= self.seed < 2**32:
+            raise InputError(f"--seed must be from 0 to 2**32 - 1, not {self.seed}.")
+
+    @property
+    def standardises(self) -> bool:
+        return self.scaling == "standard" or (self.scaling is None and self.bandwidth is None)
+
+    def features(self, dim: int, bandwidth: float | Tensor) -> fk.RandomFeatures:
+        return fk.RandomFeatures(dim, bandwidth=bandwidth, num_frequencies=self.num_frequencies, seed=self.seed)
+
+
+@dataclass(frozen=True)
+class Space:
+    """How a row becomes a point. A sketch's file carries it, since sketches compare only within one space.
+
+    Attributes:
+        numbers: The columns of numbers; None for images.
+        categories: The values of each text column.
+        mean: Of each column of numbers, if they are standardised.
+        variance: Likewise.
+        fitted_to: The first entries of the sketch of the data that any of this, or the bandwidth, was taken from.
+    """
+
+    numbers: list[str] | None
+    categories: dict[str, list[str]]
+    mean: list[float] | None = None
+    variance: list[float] | None = None
+    fitted_to: list[float] | None = None
+
+    @property
+    def columns(self) -> list[str] | None:
+        return None if self.numbers is None else [*self.numbers, *self.categories]
+
+    @property
+    def dim(self) -> int:
+        return (
+            3 * IMAGE_SIZE**2 if self.numbers is None else len(self.numbers) + sum(map(len, self.categories.values()))
+        )
+
+    @classmethod
+    def fit(cls, data: Sequence["DataSet"], kernel: Kernel) -> "Space":
+        schema, notes = merge({str(each.path): each.description for each in data}, IMAGE_SIZE)
+        for note in notes:
+            logger.warning("%s", note)
+        space = cls(schema.numbers if schema.columns else None, schema.categories)
+        if space.dim * kernel.num_frequencies > _LARGEST_DRAW:
+            raise InputError(
+                f"With {space.dim:,} columns, --num-frequencies is at most {_LARGEST_DRAW // space.dim:,}."
+            )
+        variance = schema.moments.variance
+        # The root mean square of the distances between rows, by their columns of numbers.
+        typical = math.sqrt(2 * np.sum(variance > 0 if kernel.standardises else variance))
+        if kernel.bandwidth and typical and not 0.01 < kernel.bandwidth / typical < 100:
+            logger.warning("Rows lie about %.3g apart, so a bandwidth of %g shows little.", typical, kernel.bandwidth)
+        if not (kernel.standardises and schema.columns):
+            return space
+        return replace(space, mean=schema.moments.mean.tolist(), variance=schema.moments.variance.tolist())
+
+    @classmethod
+    def of(cls, sketch: fk.Sketch, path: Path) -> "Space | None":
+        """None for a sketch that was saved from Python."""
+        if _METADATA_KEY not in sketch.metadata:
+            return None
+        with reading(path, "a fedrf sketch"):
+            fields = json.loads(sketch.metadata[_METADATA_KEY])
+            storage.check_version(fields.pop("format_version"), path)
+            return cls(**fields)
+
+    def attach(self, sketch: fk.Sketch) -> None:
+        sketch.metadata[_METADATA_KEY] = json.dumps({"format_version": storage.FORMAT_VERSION} | asdict(self))
+
+
+class DataSet:
+    """A data set whose every value has been checked. Its labels play no part."""
+
+    def __init__(self, path: Path, options: ReadOptions) -> None:
+        self.path, self._reader = path, Reader(path, options)
+        found = survey(self._reader, labels="unused")
+        self.description = found.description
+        for note in found.notes:
+            logger.warning("%s", note)
+
+    def points(self, space: Space) -> Iterator[Tensor]:
+        """Every row, in float64. A gap is filled with the space's mean, or else with this data's own."""
+        own = dict(zip(self.description.numbers, np.stack(self.description.moments).T, strict=True))
+        moments = Moments(*np.array([own.get(name, np.zeros(3)) for name in space.numbers or ()]).reshape(-1, 3).T)
+        if space.mean is not None:
+            moments = Moments(np.ones(len(space.mean)), np.array(space.mean), np.array(space.variance))
+        size = IMAGE_SIZE if space.columns is None else 0
+        schema = Schema(
+            classes=[], columns=space.columns or [], categories=space.categories, moments=moments, image_size=size
+        )
+        # A constant column keeps its unit, so that another data set's other value still shows.
+        deviation = np.where(moments.variance > (1e-12 * moments.mean) ** 2, np.sqrt(moments.variance), 1)
+        for _, block in self._reader.blocks(schema.selection(), owner="the other data"):
+            rows = schema.encode(block, exact=True)
+            if space.mean is not None:
+                rows[:, : len(deviation)] = (rows[:, : len(deviation)] - moments.mean) / deviation
+            for part in torch.from_numpy(rows).split(max(1, _HELD_NUMBERS // 4 // space.dim)):
+                yield part.flatten(1).double() / 255 if size else schema.expand(part)
+
+    def sample(self, space: Space, seed: int) -> Tensor:
+        """All the points, or a random choice of them if they are many."""
+        rows = self.description.rows
+        size = min(rows, TESTED_ROWS, max(128, _HELD_NUMBERS // space.dim))
+        chosen = torch.from_numpy(np.sort(np.random.default_rng(seed).choice(rows, size, replace=False)))
+        parts, start = [], 0
+        for points in self.points(space):
+            parts.append(points[chosen[(chosen >= start) & (chosen < start + len(points))] - start])
+            start += len(points)
+        return torch.cat(parts)
+
+    def sketch(self, space: Space, features: fk.RandomFeatures, *, exact: bool = False) -> fk.Sketch:
+        sketch = fk.Sketch(features)
+        # The fused kernel takes float32, whose rounding matters only far from the origin.
+        near = 1000 / float(features.scale.max())
+        for points in self.points(space):
+            sketch.update(points if exact or points.abs().max() > near else points.float())
+        space.attach(sketch)
+        return sketch
