@@ -11,13 +11,14 @@ from fedrf.config import Config
 from fedrf.feed import Feed, to_device
 from fedrf.model import Model
 from fedrf.optimizer import Adam
-from fedrf.plus import make_plan
+from fedrf.plus import make_plan, restandardise
 from fedrf.rows import Batch
 from fedrf.scaling import Scaler
 from fedrf.sketching import Sketches
 
 SKETCH_ROWS = 4096  # More would shrink a sketch's sampling error far below that of its random features.
 PLANNED_NUMBERS = 2**26  # The target's pseudo-labelled sample stays in memory, so large samples get fewer rows.
+STEPS_PER_PLAN = 30
 LABEL_SMOOTHING = 0.1
 GENTLE_PACE = 1 / 3  # Of the learning rate, for an extractor that starts from meaningful features.
 
@@ -48,7 +49,9 @@ class Learner:
             goal = self._planned_goal(peer)
         else:
             goal = None if peer is None else to_device(peer.whole(), self.device)
-        learning_rate *= 1 if self.model.from_scratch else GENTLE_PACE
+        if not self.model.from_scratch:
+            # Under FedRF-Adapt such an extractor is no longer averaged, and must not stray from the others.
+            learning_rate *= GENTLE_PACE ** (2 if self.config.method == "fedrf-adapt" and goal is not None else 1)
         losses = []
         seen: deque[Batch] = deque(maxlen=max(1, SKETCH_ROWS // self.config.batch_size))
         for _ in range(self.config.local_steps):
@@ -62,7 +65,7 @@ class Learner:
             seen.appendleft(batch._replace(x=features.detach()))
             terms = [] if goal is None else [self.config.mmd_weight * self._rf_mmd(features, goal)]
             if not self.is_target:
-                terms.append(self._cross_entropy(features, self.feed.labels(batch)))
+                terms.append(self.cross_entropy(features, self.feed.labels(batch)))
             elif "labels" in self.memory:
                 terms.append(self._imitation())
             if terms:
@@ -81,7 +84,7 @@ class Learner:
             return self.model.projection.linear(self.random.sketch(features.detach()) - goal).square().sum()
         return (self.random.sketch(features) - goal).square().sum()
 
-    def _cross_entropy(self, features: Tensor, labels: Tensor) -> Tensor:
+    def cross_entropy(self, features: Tensor, labels: Tensor) -> Tensor:
         """The client's own class shares are added to the logits, so the model need not learn them.
 
         It then treats all classes alike, however rare one is, or absent from this client.
@@ -98,9 +101,16 @@ class Learner:
         return F.nll_loss(log_probabilities, to_device(labels, self.device)).lerp(smoothed, LABEL_SMOOTHING)
 
     def _planned_goal(self, sources: Sketches | None) -> Tensor | None:
-        if "goal" not in self.memory and sources is not None:
-            plan = make_plan(self.model, list(self._planned_rows().split(256)), sources, self.random)
+        """Plans once. On images it plans again and again, since their neighbours improve as the network learns."""
+        on_images = len(self.feed.rows.shape) == 3
+        due = not self.memory or (on_images and self.feed.position >= int(self.memory["position"]) + STEPS_PER_PLAN)
+        if due and sources is not None:
+            sample = list(self._planned_rows().split(256))
+            if not self.memory:
+                restandardise(self.model, sample)
+            plan = make_plan(self.model, sample, sources, self.random)
             self.memory = {name: value.to(self.device) for name, value in plan._asdict().items()}
+            self.memory["position"] = torch.tensor(self.feed.position)
         return self.memory.get("goal")
 
     def _planned_rows(self) -> Tensor:

@@ -17,12 +17,11 @@ class Schedule:
 
     @property
     def warmup_rounds(self) -> int:
-        """Rounds of cross-entropy alone. For ``source-only`` that is all of them."""
-        rounds = self.config.rounds
-        return rounds if self.config.method == "source-only" else min(round(self.config.warmup * rounds), rounds - 1)
+        """Rounds of cross-entropy alone, the same for every method. At least one round follows them."""
+        return min(round(self.config.warmup * self.config.rounds), self.config.rounds - 1)
 
     def adapts(self, round_index: int) -> bool:
-        return round_index >= self.warmup_rounds
+        return round_index >= self.warmup_rounds and self.config.method != "source-only"
 
     def sources_rest(self, round_index: int) -> bool:
         """Under ``fedrf-plus`` the target adapts alone, so that nothing about it can spoil the sources' model."""
@@ -53,5 +52,6 @@ class Schedule:
 
     def learning_rate(self, round_index: int) -> float:
         """Constant for half of each phase, then falling to zero, so that the last round needs no picking."""
-        start, end = (self.warmup_rounds, self.config.rounds) if self.adapts(round_index) else (0, self.warmup_rounds)
+        warm = self.warmup_rounds
+        start, end = (0, warm) if round_index < warm else (warm, self.config.rounds)
         return self.config.learning_rate * min(1.0, 2 * (end - round_index) / (end - start))

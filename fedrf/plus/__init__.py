@@ -14,9 +14,12 @@ import fedrf_kernels as fk
 from fedrf.model import Model
 from fedrf.plus.class_mix import balanced, estimate_mix, pull_to_sources
 from fedrf.plus.neighbours import propagate
-from fedrf.plus.restandardise import restandardise
+from fedrf.plus.normalisation import restandardise
 from fedrf.sketching import Sketches
 
+__all__ = ["make_plan", "restandardise"]
+
+OVERCONFIDENCE = 2.0  # On images from another domain, a deep network errs about this much more than it expects to.
 TEMPERATURE = 0.3  # Propagation blurs the probabilities, and this makes them sharp again.
 
 
@@ -36,7 +39,7 @@ class Plan(NamedTuple):
 
 @torch.no_grad()
 def make_plan(model: Model, sample: list[Tensor], sources: Sketches, random: fk.RandomFeatures) -> Plan:
-    """Adjust the model's normalisation in place, and plan the rest.
+    """Pseudo-labels and a goal for the target, from what the model makes of a sample.
 
     Args:
         model: The sources' averaged model, in evaluation mode.
@@ -44,7 +47,6 @@ def make_plan(model: Model, sample: list[Tensor], sources: Sketches, random: fk.
         sources: The sources' pooled sketch of each class.
         random: The run's frequencies.
     """
-    restandardise(model, sample)
     features = torch.cat([model.embed(x) for x in sample])
     probabilities = model.classify(features).softmax(1).cpu()
     labels = propagate(probabilities, torch.cat([model.represent(x) for x in sample]).cpu())
@@ -58,7 +60,8 @@ def make_plan(model: Model, sample: list[Tensor], sources: Sketches, random: fk.
 
     labels = (labels.log() / TEMPERATURE).softmax(1)
     assumed = mix
-    if pull := pull_to_sources(mix, counts, probabilities):
+    error_rate = float(1 - probabilities.amax(1).mean()) * (OVERCONFIDENCE if sample[0].ndim == 4 else 1)
+    if pull := pull_to_sources(mix, counts, error_rate, len(labels)):
         labels = labels.lerp(balanced(labels, counts / counts.sum()), pull)
         assumed = mix.lerp(counts / counts.sum(), pull)
     return Plan(labels, assumed @ per_class, mix)

@@ -39,19 +39,18 @@ def _fit_shares(columns: np.ndarray, wanted: np.ndarray, total: float) -> np.nda
     return shares * total / shares.sum()
 
 
-def pull_to_sources(mix: Tensor, counts: Tensor, probabilities: Tensor) -> float:
+def pull_to_sources(mix: Tensor, counts: Tensor, error_rate: float, rows: int) -> float:
     """How far, from 0 to 1, to assume that the target has the sources' mix after all.
 
     A classifier that errs on a share e of the rows misjudges the mix by up to e. A gap well below that is more
     likely its bias, and worth correcting; a larger one is real. A rare class is never pulled: a classifier that
     treats all classes alike rightly predicts it more often than it occurs.
     """
-    rows, classes = probabilities.shape
+    classes = len(mix)
     if counts.min() * classes <= RARE * counts.sum():
         return 0.0
     gap = (mix - counts / counts.sum()).abs().sum() / 2
-    error_rate = (1 - probabilities.amax(1).mean()).clamp(min=1e-6)
-    sameness = ((OTHER_MIX - gap / error_rate) / (OTHER_MIX - SAME_MIX)).clamp(0, 1)
+    sameness = ((OTHER_MIX - gap / max(error_rate, 1e-6)) / (OTHER_MIX - SAME_MIX)).clamp(0, 1)
     return float(sameness) * min(1.0, rows / (ROWS_PER_CLASS * classes))
 
 

@@ -1,6 +1,6 @@
 """Standardising the target by its own statistics, as far as that helps.
 
-It undoes an offset or a change of units between sites. But it also moves a target that holds mostly one class onto
+It undoes an offset between sites. But it also moves a target that holds mostly one class onto
 the boundary between classes. The first makes the classifier surer and the second less sure, which tells them apart.
 """
 
@@ -16,6 +16,7 @@ SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)
 PRICE = 0.1  # Going all the way must cut the classifier's doubt by about this share.
 
 
+@torch.no_grad()
 def restandardise(model: Model, sample: list[Tensor]) -> None:
     """Move the scaler's and the batch norms' statistics part of the way from the sources' to the sample's."""
     statistics = [model.scaler.mean] if isinstance(model.scaler, Scaler) else []

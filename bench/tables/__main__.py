@@ -1,0 +1,52 @@
+"""Run what the results file lacks, then rebuild the tables and plots."""
+
+import argparse
+import logging
+from itertools import groupby
+from pathlib import Path
+
+from bench.tables import report
+from bench.tables.data import FOLDERS, IMAGES
+from bench.tables.federation import WarmUps
+from bench.tables.images import run_on_images
+from bench.tables.plan import PARTS, planned_runs
+from bench.tables.runs import perform, record, unfinished
+
+REPOSITORY = Path(__file__).parents[2]
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.tables", description=__doc__)
+    parser.add_argument("data", type=Path, nargs="?", help="laid out as docs/accuracy.md says; omit it to only redraw")
+    parser.add_argument("--parts", nargs="+", choices=[*PARTS, "images"], default=[*PARTS, "images"])
+    parser.add_argument("--results", type=Path, default=REPOSITORY / "bench/results", help="name a new one to rerun")
+    parser.add_argument("--plots", type=Path, default=REPOSITORY / "docs/img")
+    options = parser.parse_args(arguments)
+    results = options.results / "tables_runs.csv"
+    logging.getLogger("fedrf").setLevel(logging.ERROR)  # Warnings for a user without labels; here the score tells.
+
+    if options.data is not None:
+        if not any(any((options.data / folder).glob("*.npz")) for folder in FOLDERS.values()):
+            parser.error(f"{options.data} has no .npz files in any of {', '.join(FOLDERS.values())}.")
+        runs = unfinished(planned_runs(options.data, [part for part in options.parts if part in PARTS]), results)
+        for _, sharing in groupby(runs, lambda run: (run.data, run.target, run.seed)):
+            saved: WarmUps = {}
+            for run in sharing:
+                record(run, outcome := perform(run, options.data, saved), results)
+                print(*run, outcome["accuracy"], flush=True)
+        if "images" in options.parts and (options.data / IMAGES).is_dir():
+            run_on_images(options.data, options.results / "tables_images.csv")
+    if not results.exists():
+        parser.error(f"There is no {results} to draw yet.")
+
+    finished = report.read_runs(results)
+    print(report.tables(finished))
+    options.plots.mkdir(parents=True, exist_ok=True)
+    report.plot_bytes(finished, options.plots / "tables_bytes.png")
+    if (finished.data == "surf").any():
+        report.plot_sweep(finished, "num_frequencies", options.plots / "tables_frequencies.png")
+        report.plot_sweep(finished, "message_loss", options.plots / "tables_lost.png")
+
+
+if __name__ == "__main__":
+    main()
