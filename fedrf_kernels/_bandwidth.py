@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from numbers import Real
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -27,7 +27,7 @@ def parse_bandwidth(bandwidth: Bandwidth) -> Given | str:
             parse_bandwidth(bandwidth.tolist())
         return bandwidth
     given = bandwidth.tolist() if isinstance(bandwidth, np.ndarray) else bandwidth
-    values = given if isinstance(given, list | tuple) else [given]
+    values: Sequence[Any] = given if isinstance(given, list | tuple) else [given]
     if not values or not all(
         isinstance(v, Real) and not isinstance(v, bool) and 0 < float(v) < math.inf for v in values
     ):

@@ -98,7 +98,7 @@ class FrequencyModule(nn.Module):
         if isinstance(self.bandwidth, Tensor) and self.bandwidth.requires_grad and self.bandwidth.shape == saved.shape:
             self.bandwidth.detach().copy_(saved)  # An optimiser holds this tensor.
         else:
-            self.bandwidth = saved.abs().tolist() if saved.numel() else "median"
+            self.bandwidth = parse_bandwidth(saved.abs().tolist()) if saved.numel() else "median"
 
     def _load_frequencies(self, state_dict: dict[str, Any], prefix: str) -> None:
         own = self._frequencies

@@ -152,7 +152,7 @@ def make_estimator(pair: Pair, sums: Tensor, unbiased: bool) -> Estimator:
     gain = torch.ones_like(total)
     if unbiased:
         rest = 1 - squares / total.square()
-        usable = usable & (rest > 1e-6)  # Otherwise one row carries all the weight, to rounding.
+        usable = usable & (rest > 1e-4)  # Otherwise one row has nearly all the weight, and gain would magnify rounding.
         gain = 1 / torch.where(usable, rest, 1)
     present = usable.all(0).to(total.dtype)
     poison = pair.poison

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
+import triton
 
 FUSED_WIDTH = 256  # Up to here a tile holds whole rows, and the backward pass is one kernel.
 _SMALL_CARD = 99 * 2**10
@@ -40,7 +41,7 @@ def shared_memory(device: torch.device) -> int:
     """The most that one program may use. The interpreter gets an A100's."""
     if device.type != "cuda":
         return 163 * 2**10
-    return int(torch.cuda.get_device_properties(device).shared_memory_per_block_optin)
+    return int(triton.runtime.driver.active.utils.get_device_properties(device.index or 0)["max_shared_mem"])
 
 
 def _preferred(kernel: str, shape: Shape) -> Tiles:
