@@ -46,7 +46,7 @@ def passes(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
 
 def loop(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as scratch:
-        data = _data(arguments, Path(scratch), arguments.rows // 10, arguments.formats[0])
+        data = _data(arguments, Path(scratch), throughput.ROWS, arguments.formats[0])
         for method in ("fedrf-adapt", "fedrf-plus"):
             yield from throughput.measure(data, Path(scratch, "run"), method, repeats=5)
 

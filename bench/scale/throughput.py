@@ -1,6 +1,7 @@
 """Rows per second of the whole loop, with the fused op and with the plain formula in its place."""
 
 import math
+import os
 import statistics
 import time
 from collections import defaultdict
@@ -24,6 +25,7 @@ from fedrf.task import Task
 from fedrf.train import train
 
 BATCH, WIDTH, STEPS = 16_384, 64, 5
+ROWS = 2_500_000  # Enough that no row is read twice.
 PHASES = ("loading", "sketch_forward", "backward", "other")
 
 
@@ -39,6 +41,13 @@ def _rounds(data: Path, out: Path, config: Config) -> Iterator[dict[str, Any]]:
     sites = Agreement(LocalSites([job.site(name) for name in job.clients]))
     sites.reach(list(job.clients), job.target, config)
     return train(Server(Task(**sites.agreed["task"]), config), sites)
+
+
+def _evict(folder: Path) -> None:
+    """Drop the stored rows from the page cache, so that they come from the disk, as they do when they are many."""
+    for path in folder.rglob("*.bin"):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _timed_round(rounds: Iterator[dict[str, Any]], sketch: Callable[..., Tensor]) -> dict[str, float]:
@@ -77,6 +86,7 @@ def measure(data: Path, out: Path, method: str, repeats: int) -> Iterator[dict[s
     )
     sketches = {"fused": fk.RandomFeatures.sketch, "plain": plain_sketch}
     loops = {name: _rounds(data, out, config) for name in sketches}
+    _evict(out)  # The fused loop goes first, and so is the one that waits for the disk.
     turns = [{name: _timed_round(loops[name], sketches[name]) for name in loops} for _ in range(repeats + 1)][1:]
     for name in loops:
         rounds = [turn[name] for turn in turns]
