@@ -2,6 +2,7 @@
 
 import argparse
 import csv
+import os
 import platform
 import re
 import shutil
@@ -80,7 +81,9 @@ def main() -> None:
         print(", ".join(f"{key} {value}" for key, value in row.items()), flush=True)
         rows.append(row | _machine())
     RESULTS.mkdir(exist_ok=True)
-    with (RESULTS / f"scale_{arguments.part}.csv").open("w", newline="") as file:
+    # Huge pages spare the plain formula most of its page faults.
+    allocator = "_huge_pages" if os.environ.get("THP_MEM_ALLOC_ENABLE") == "1" else ""
+    with (RESULTS / f"scale_{arguments.part}{allocator}.csv").open("w", newline="") as file:
         writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
         writer.writeheader()
         writer.writerows(rows)
