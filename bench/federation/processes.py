@@ -74,14 +74,14 @@ class Process:
         """The shell and its descendants. Flower and torchrun start theirs in new process groups."""
         return [self._shell, *self._shell.children(recursive=True)] if self.running else []
 
-    def wait(self) -> int:
+    def wait(self, patience: float = PATIENCE) -> int:
         """The exit status."""
-        return self._shell.wait(PATIENCE)
+        return self._shell.wait(patience)
 
-    def check(self) -> str:
+    def check(self, patience: float = PATIENCE) -> str:
         """The output, once the script has ended well."""
         with self:
-            if status := self.wait():
+            if status := self.wait(patience):
                 raise RuntimeError(f"Exit status {status}:\n{self.output}")
         return self.output
 

@@ -17,6 +17,7 @@ from tests.engines.sites import (
     TARGET,
     accuracy_of,
     assert_same_model,
+    result_of,
     rounds_of,
     table,
     train_in_one_process,
@@ -24,6 +25,7 @@ from tests.engines.sites import (
 
 NAMES = (*SOURCES, TARGET)
 ROUNDS = 6
+EVERYONE = {"method": "fedrf-adapt", "warmup": 0.0}  # Then each round asks every site.
 
 
 class Link:
@@ -118,7 +120,7 @@ def test_an_unforeseen_error_stays_at_its_site_too(link, monkeypatch, caplog):
 
 def test_a_source_that_is_away_is_not_waited_for_and_rejoins(link):
     link.offline = lambda name, done: name == "south" and done in (1, 2)
-    link.run(timeout=3600, warmup=0.0)
+    link.run(timeout=3600, **EVERYONE)
     assert [record["answered"] for record in link.rounds] == [3, 2, 2, 3, 3, 3]
     assert accuracy_of(link.folder / TARGET) > 0.9
 
@@ -126,7 +128,7 @@ def test_a_source_that_is_away_is_not_waited_for_and_rejoins(link):
 @pytest.mark.parametrize(("arrives", "warning"), [(None, "south did not answer"), (b"noise", "message from south")])
 def test_a_late_or_damaged_reply_costs_only_that_round(link, caplog, arrives, warning):
     link.meddle = lambda name, done, reply: arrives if (name, done) == ("south", 1) else reply
-    link.run(warmup=0.0)
+    link.run(**EVERYONE)
     assert [record["answered"] for record in link.rounds] == [3, 2, 3, 3, 3, 3]
     assert warning in caplog.text
 
@@ -151,12 +153,12 @@ def test_a_site_that_loses_its_disk_is_brought_up_to_date(link, loser, after):
 def test_a_run_that_misses_a_whole_side_ends_with_a_checkpoint_and_resumes(link, absent, message):
     link.offline = lambda name, done: name in absent and done >= 4
     with pytest.raises(InputError, match=f"{message}.*resume = true"):
-        link.run()
+        link.run(**EVERYONE)
     assert len(link.rounds) == 4
     with pytest.raises(InputError, match="already holds a run"):
         link.run()
     link.offline = lambda name, done: False
-    link.run(resume=True)
+    link.run(resume=True, **EVERYONE)
     assert [record["round"] for record in link.rounds] == list(range(1, ROUNDS + 1))
     assert accuracy_of(link.folder / TARGET) > 0.9
 
@@ -174,8 +176,8 @@ def test_a_new_run_takes_a_sites_new_data(link):
     link.run(rounds=1)
     replace_data(link, "south", table("south", rows=90))
     link.configs[TARGET]["out"] += "-second"
-    link.run(overwrite=True)
-    assert link.rounds[-1]["answered"] == 3
+    link.run(rounds=1, overwrite=True)
+    assert result_of(link.folder / f"{TARGET}-second")["rows"]["south"] == 90
 
 
 def test_two_nodes_of_one_name_are_refused(link):

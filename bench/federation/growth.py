@@ -1,0 +1,72 @@
+"""How a round grows with the rows per client, and with the number of clients. All in one process.
+
+The method is fedrf-adapt, under which every client sends a sketch and weights in every round.
+"""
+
+import statistics
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from fedrf.client import Client
+from fedrf.config import Config
+from fedrf.engines.local import LocalEngine
+from fedrf.rows import TensorRows
+from fedrf.server import Server
+from fedrf.task import Task
+from fedrf.train import train
+
+COLUMNS, CLASSES = 64, 10
+
+
+def made_up(rows: int, client: int) -> TensorRows:
+    """Gaussian classes, shifted a little at each client."""
+    random = torch.Generator().manual_seed(client)
+    y = torch.arange(rows) % CLASSES
+    x = torch.randn(rows, COLUMNS, generator=random).add_(0.5 * torch.randn(COLUMNS, generator=random))
+    x[torch.arange(rows), y] += 4
+    return TensorRows(x, y)
+
+
+def last_rounds(clients: int, rows: int, config: Config, count: int = 1) -> dict[str, Any]:
+    """The median cost of the last ``count`` rounds, all of which adapt. Times are CPU seconds."""
+    names = [f"{number:04}" for number in range(clients)]
+    task = Task(shape=(COLUMNS,), num_classes=CLASSES, sources=tuple(names[1:]), target=names[0])
+    engine = LocalEngine(Client(name, made_up(rows, int(name)), task, config) for name in names)
+    at_clients = 0.0
+
+    def exchange(requests: Mapping[str, bytes]) -> dict[str, bytes]:
+        nonlocal at_clients
+        start = time.process_time()
+        replies = engine(requests)
+        at_clients += time.process_time() - start
+        return replies
+
+    totals = []
+    for record in train(Server(task, config), exchange):
+        sent = record["traffic"]
+        times = {"server_s": time.process_time() - at_clients, "clients_s": at_clients}
+        totals.append({"bytes": sum(sent.values()), "sketch_bytes": sent["sketch"]} | times)
+        if record["round"] == config.rounds:
+            break
+    steps = list(zip(totals[-count - 1 :], totals[-count:], strict=False))
+    return {key: round(statistics.median(b[key] - a[key] for a, b in steps), 4) for key in totals[0]}
+
+
+def by_clients() -> Iterator[dict[str, Any]]:
+    torch.set_num_threads(1)
+    for clients in (10, 30, 100, 300, 1000):
+        yield {"clients": clients} | last_rounds(
+            clients, 256, Config(method="fedrf-adapt", rounds=4, warmup=0.0, local_steps=2), count=3
+        )
+
+
+def by_rows() -> Iterator[dict[str, Any]]:
+    config, sources = Config(method="fedrf-adapt", rounds=4, warmup=0.25), 3
+    for rows in (10**3, 10**4, 10**5, 10**6):
+        cost = last_rounds(sources + 1, rows, config)
+        # In a pass, f-DAN's clients each send every row's features, and each source swaps them with the target.
+        per_sample = (sources + 1 + 2 * sources) * rows * config.feature_dim * 4
+        yield {"rows": rows, "bytes": cost["bytes"], "sketch_bytes": cost["sketch_bytes"], "fdan_bytes": per_sample}
