@@ -11,7 +11,7 @@ pytestmark = pytest.mark.slow
 
 # Under fedrf-adapt without a warm-up, every site is asked in every round. An exchange takes about 10 s on a quiet
 # machine, and the timeout must outlast one on a loaded machine too.
-ROUNDS = 11
+ROUNDS = 10
 SETTINGS = {"method": "fedrf-adapt", "warmup": 0.0, "rounds": ROUNDS, "local_steps": 20, "timeout": 100}
 
 
@@ -72,16 +72,18 @@ def kill_the_target_and_resume(deployment, run, data):
     run.wait()
     assert f'The target "{TARGET}" is not online' in run.output
     deployment.start_node(TARGET, data / f"{TARGET}.csv")
-    return deployment.submit(resume=True, **SETTINGS)
+    run = deployment.submit(resume=True, **SETTINGS)
+    await_round(deployment, run, 3)
+    return run
 
 
-def test_one_run_survives_a_killed_source_a_late_one_a_killed_server_and_a_killed_target(deployment, data):
+def test_one_run_survives_a_killed_server_a_killed_target_and_late_and_killed_sources(deployment, data):
     run = deployment.submit(**SETTINGS)
     await_round(deployment, run, 3)
-    kill_a_source_and_bring_it_back(deployment, run, data)
-    make_a_source_late(deployment, run)
     run = kill_the_server_and_resume(deployment)
     run = kill_the_target_and_resume(deployment, run, data)
+    make_a_source_late(deployment, run)
+    kill_a_source_and_bring_it_back(deployment, run, data)
     assert "Finished." in run.check(), run.output
     assert [record["round"] for record in rounds_of(deployment.folder / "coordinator")] == list(range(1, ROUNDS + 1))
     assert accuracy_of(deployment.folder / f"{TARGET}-out") > 0.9
