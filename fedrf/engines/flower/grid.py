@@ -76,7 +76,7 @@ class FlowerEngine:
             if (name := asked.pop(message.metadata.reply_to_message_id, None)) is None:
                 continue
             if message.has_error():
-                logger.warning("%s failed: %r", name, message.error.reason[:500])
+                logger.warning("%s failed: %r", name, str(message.error.reason)[:500])
             else:
                 replies[name] = unwrap(message.content)[1]
         return replies

@@ -32,7 +32,7 @@ def read_settings(
         if wanted is tuple and isinstance(value, str):
             values[name] = tuple(part.strip() for part in value.split(",") if part.strip())
         elif name in own and type(value) is not wanted and (wanted, type(value)) != (float, int):
-            words = {bool: "true or false", float: "a number"}.get(wanted, "text in quotes")
+            words = {"bool": "true or false", "float": "a number"}.get(wanted.__name__, "text in quotes")
             raise InputError(f"In the {origin}, {name} must be {words}, not {value!r}.")
     chosen = {name: values.pop(name) for name in own}
     return kind(**values), chosen
