@@ -2,7 +2,9 @@
 
 import functools
 import operator
-from typing import NamedTuple
+import uuid
+import weakref
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -79,6 +81,16 @@ class Frequencies:
         self.resamples = 0
         self.dims: list[int] = []
         self.in_cuda_graph = False
+        self._register()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, dims=list(state["dims"]), in_cuda_graph=False)
+        self._register()
+
+    def _register(self) -> None:
+        """Torch 2.11 passes only constants to ``_prepare``, so it finds this object by a name."""
+        self.name = uuid.uuid4().hex
+        _by_name[self.name] = self
 
     def __getitem__(self, dim: int) -> Draw:
         return Draw(getattr(self, f"omega_{dim}"), getattr(self, f"tail_{dim}"))
@@ -98,7 +110,7 @@ class Frequencies:
 
     def get(self, dim: int, device: torch.device) -> Draw:
         dim = operator.index(dim)
-        _prepare(self, dim, device)
+        _prepare(self.name, dim, device)
         return self[dim]
 
     def redraw(self, dim: int, device: torch.device) -> None:
@@ -110,9 +122,13 @@ class Frequencies:
             self.redraw(dim, self[dim].omega.device)
 
 
+_by_name: weakref.WeakValueDictionary[str, Frequencies] = weakref.WeakValueDictionary()
+
+
 @constant_when_compiled
-def _prepare(frequencies: Frequencies, dim: int, device: torch.device) -> bool:
+def _prepare(name: str, dim: int, device: torch.device) -> bool:
     """Draw on first use. torch.compile runs this while it traces, so the graph itself has no side effect."""
+    frequencies = _by_name[name]
     if dim not in frequencies.dims or frequencies[dim].omega.is_meta != (device.type == "meta"):
         frequencies.redraw(dim, device)
     elif frequencies[dim].omega.device != device:

@@ -99,7 +99,7 @@ class _Call:
 
     def sums(self, phases: Tensor | None, moment: bool) -> Tensor:
         tiles, options = self.tiles("sketch")
-        group_tile = 16 if self.groups <= 32 else 64
+        group_tile = 16 if self.groups <= 16 else 32
         most_runs = max(1, min(_RUNS, working_bytes() // 4 // (8 * self.groups * self.count)))
         kept_rows = 0 if phases is None else len(phases)
         total = None

@@ -26,6 +26,7 @@ def test_matches_float64(backend, device, kernel, dim, unbiased):
     check(backend, device, x, y, [dim**0.5, 2 * dim**0.5], kernel=kernel, unbiased=unbiased)
 
 
+@pytest.mark.filterwarnings("ignore:fedrf. the bandwidth")
 @pytest.mark.parametrize("kernel", ["gaussian", "laplacian"])
 def test_clusters_far_apart_and_rows_nearly_equal(backend, device, kernel):
     x, y = torch.randn(40, 3), torch.randn(40, 3) + 0.5
