@@ -12,11 +12,16 @@ LARGEST_SCORE = 8.0  # In standard deviations. One wild value must not drown the
 MOMENTS = 5  # Per column: mean and variance, the same of the square root, and the share of negative values.
 
 
+def _root(x: Tensor) -> Tensor:
+    # Counts are mostly 0, and on 0 the CPU's vector square root takes a path that is far slower.
+    return x.clamp(min=1e-30).sqrt_()
+
+
 def moments_of(x: Tensor) -> Tensor:
     """What a source sends about its columns, ``(MOMENTS, columns)``."""
     x = x.double()
     variance, mean = torch.var_mean(x, dim=0, correction=0)
-    root_variance, root_mean = torch.var_mean(x.clamp(min=0).sqrt(), dim=0, correction=0)
+    root_variance, root_mean = torch.var_mean(_root(x), dim=0, correction=0)
     return torch.stack([mean, variance, root_mean, root_variance, (x < 0).double().mean(0)])
 
 
@@ -56,9 +61,9 @@ class Scaler(nn.Module):
     def _scores(self, x: Tensor) -> Tensor:
         x = x if x.dtype == torch.float64 else x.float()
         if x.device.type != "cpu":  # Reading the flag there would stall every step.
-            x = torch.where(self.root, x.clamp(min=0).sqrt(), x)
+            x = torch.where(self.root, _root(x), x)
         elif self.root:
-            x = x.clamp(min=0).sqrt()
+            x = _root(x)
         return (x - self.mean.to(x.dtype)).mul_(self.gain.to(x.dtype)).float()
 
     def forward(self, x: Tensor, noise: float = 0.0) -> Tensor:
