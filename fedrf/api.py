@@ -51,7 +51,7 @@ def fit(
         target: The name of the client to adapt to.
         extractor: Your network, from samples to features of any width. Each client trains a copy, and yours is
             left as it is. Without one, samples are raw numbers ``(columns,)`` or ``uint8`` images ``(3, h, w)``.
-        num_classes: Give it to save a pass over the sources' labels.
+        num_classes: Give it to skip the pass that counts the classes and looks for NaN.
         config: The settings; ``Config()`` by default.
     """
     if target not in clients:
@@ -60,7 +60,8 @@ def fit(
     rows = {name: _rows_of(name, dataset) for name, dataset in clients.items()}
     sources = tuple(name for name in rows if name != target)
     if num_classes is None:
-        num_classes = 1 + max((_largest_label(name, rows[name]) for name in sources), default=0)
+        largest = {name: _check(name, rows[name], is_source=name != target) for name in rows}
+        num_classes = 1 + max((largest[name] for name in sources), default=0)
     task = Task(shape=next(iter(rows.values())).shape, num_classes=num_classes, sources=sources, target=target)
 
     engine = LocalEngine(Client(name, rows[name], task, config, extractor=extractor) for name in rows)
@@ -80,10 +81,14 @@ def _rows_of(name: str, dataset: Any) -> Rows:
     return TensorRows(*dataset.tensors[:2]) if type(dataset) is TensorDataset else DatasetRows(dataset)
 
 
-def _largest_label(name: str, rows: Rows) -> int:
+def _check(name: str, rows: Rows, *, is_source: bool) -> int:
+    """Refuse values that would spoil training, and return a source's largest label."""
     largest = 0
     for batch in rows.scan(rows_per_batch(rows.shape)):
-        if batch.y is None:
-            raise ValueError(f"{name} is a source, so its items must be pairs (x, y).")
-        largest = max(largest, int(torch.as_tensor(batch.y).max()))
+        if len(bad := batch.index[~batch.x.isfinite().reshape(len(batch.x), -1).all(1)]):
+            raise ValueError(f"{name}, row {int(bad[0])}: it holds NaN or infinity. Fill it in, or leave the row out.")
+        if is_source:
+            if not isinstance(batch.y, torch.Tensor):
+                raise ValueError(f"{name} is a source, so its items must be pairs of a sample and a class number.")
+            largest = max(largest, int(batch.y.max()))
     return largest

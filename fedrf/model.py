@@ -37,10 +37,9 @@ class Model(nn.Module):
         from_scratch: Whether the extractor is deep and untrained. Such extractors drift apart unless averaged.
     """
 
-    def __init__(self, shape: tuple[int, ...], num_classes: int, config: Config, backbone: Backbone) -> None:
+    def __init__(self, sample: Tensor, num_classes: int, config: Config, backbone: Backbone) -> None:
         super().__init__()
         self.frozen = None if backbone.frozen is None else backbone.frozen.eval().requires_grad_(False)
-        sample = torch.zeros(2, *shape)
         with torch.no_grad():
             sample = sample if self.frozen is None else self.frozen(sample)
             width = (sample if backbone.trained is None else backbone.trained.eval()(sample)).flatten(1).shape[1]
@@ -122,7 +121,10 @@ def build_model(
             backbone = build_backbone(config, pretrained=pretrained)
         else:
             raise ValueError(f"Samples must be rows (columns,) or images (3, height, width), not {tuple(shape)}.")
-        return Model(tuple(shape), num_classes, config, backbone).eval()
+        # A sample only serves to learn the network's width. One that starts with an embedding needs whole numbers.
+        first = next((each for each in (extractor or nn.Identity()).modules() if list(each.parameters(False))), None)
+        dtype = torch.int64 if isinstance(first, nn.Embedding | nn.EmbeddingBag) else torch.float32
+        return Model(torch.zeros(2, *shape, dtype=dtype), num_classes, config, backbone).eval()
 
 
 def choose_device(name: str) -> torch.device:

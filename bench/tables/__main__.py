@@ -12,15 +12,16 @@ from bench.tables.images import run_on_images
 from bench.tables.plan import PARTS, planned_runs
 from bench.tables.runs import perform, record, unfinished
 
-REPOSITORY = Path(__file__).parents[2]
+RESULTS = Path(__file__).parents[1] / "results"
+DOCS = Path(__file__).parents[2] / "docs"
+MARKER = "<!-- python -m bench.tables -->\n"
 
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.tables", description=__doc__)
     parser.add_argument("data", type=Path, nargs="?", help="laid out as docs/accuracy.md says; omit it to only redraw")
     parser.add_argument("--parts", nargs="+", choices=[*PARTS, "images"], default=[*PARTS, "images"])
-    parser.add_argument("--results", type=Path, default=REPOSITORY / "bench/results", help="name a new one to rerun")
-    parser.add_argument("--plots", type=Path, default=REPOSITORY / "docs/img")
+    parser.add_argument("--results", type=Path, default=RESULTS, help="name a new folder to rerun, or for other data")
     options = parser.parse_args(arguments)
     results = options.results / "tables_runs.csv"
     logging.getLogger("fedrf").setLevel(logging.ERROR)  # Warnings for a user without labels; here the score tells.
@@ -40,12 +41,16 @@ def main(arguments: list[str] | None = None) -> None:
         parser.error(f"There is no {results} to draw yet.")
 
     finished = report.read_runs(results)
-    print(report.tables(finished))
-    options.plots.mkdir(parents=True, exist_ok=True)
-    report.plot_bytes(finished, options.plots / "tables_bytes.png")
+    print(tables := report.tables(finished))
+    plots = options.results
+    if options.results == RESULTS:  # The docs show the project's own results and no others.
+        plots, page = DOCS / "img", DOCS / "accuracy.md"
+        head, _, tail = page.read_text(encoding="utf-8").split(MARKER)
+        page.write_text(MARKER.join([head, f"\n{tables}\n", tail]), encoding="utf-8")
+    report.plot_bytes(finished, plots / "tables_bytes.png")
     if (finished.data == "surf").any():
-        report.plot_sweep(finished, "num_frequencies", options.plots / "tables_frequencies.png")
-        report.plot_sweep(finished, "message_loss", options.plots / "tables_lost.png")
+        report.plot_sweep(finished, "num_frequencies", plots / "tables_frequencies.png")
+        report.plot_sweep(finished, "message_loss", plots / "tables_lost.png")
 
 
 if __name__ == "__main__":
