@@ -116,4 +116,5 @@ median_distance = define("median_distance(Tensor rows) -> Tensor", _median_dista
 
 
 def median(pair: Pair, ranks: Ranks | None = None) -> Tensor:
-    return median_distance(sample_rows(pair, MEDIAN_ROWS, ranks)).nan_to_num(1.0)
+    """1 for equal rows. NaN if the distances overflow, where an infinite bandwidth would give a loss of 0."""
+    return median_distance(sample_rows(pair, MEDIAN_ROWS, ranks)).nan_to_num(nan=1.0, posinf=torch.nan)

@@ -71,6 +71,12 @@ def test_one_bad_value_gives_nan(loss, bad, row, options):
     assert loss(x, torch.randn(20, 2), **options).isnan()
 
 
+def test_the_median_follows_any_scale_until_distances_overflow(loss):
+    x, y = torch.randn(20, 3), torch.randn(30, 3) + 1
+    assert all(error(loss(x * factor, y * factor), loss(x, y)) < 2e-5 for factor in (1e-12, 1e12))
+    assert loss(x * 1e25, y * 1e25).isnan()
+
+
 def test_a_sample_against_itself(loss):
     for rows in (5, 50, 2500):
         x = torch.randn(rows, 3)
