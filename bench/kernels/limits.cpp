@@ -22,6 +22,7 @@ int main() {
       FEDRF_UNROLL for (int v = 0; v < kChains; ++v) values[v] = Vec{} + factor * v;
       for (int step = 0; step < kSteps; ++step) {
         FEDRF_UNROLL for (int v = 0; v < kChains; ++v) values[v] = values[v] * factor + factor;
+        FEDRF_UNROLL for (int v = 0; v < kChains; ++v) keep_order(values[v]);
       }
       FEDRF_UNROLL for (int v = 1; v < kChains; ++v) values[0] += values[v];
       [[maybe_unused]] volatile float used = sum_lanes(values[0]);
