@@ -69,7 +69,8 @@ def fit(
     history = list(train(server, engine))
     model = engine.clients[target].model
     scores = score(model, rows[target])
-    return Result(model, scores and scores["accuracy"], server.summary() | {"target_scores": scores}, history)
+    accuracy = scores["accuracy"] if scores else None
+    return Result(model, accuracy, server.summary() | {"target_scores": scores}, history)
 
 
 def _rows_of(name: str, dataset: Any) -> Rows:
