@@ -45,7 +45,7 @@ def shared_memory(device: torch.device) -> int:
 
 
 def _preferred(kernel: str, shape: Shape) -> Tiles:
-    """The best found on an H200 for one group. Groups hold more tiles in registers, and take smaller ones."""
+    """Tiles that suit an H200, or the nearest that do not spill. Groups hold more in registers, and take less."""
     width, depth = shape.width, min(shape.width, 64)
     if kernel == "fused":
         if width == 16 and not shape.grouped:
@@ -54,7 +54,7 @@ def _preferred(kernel: str, shape: Shape) -> Tiles:
     if kernel == "weights" or shape.grouped:
         return Tiles(64, 64, depth, 4, 2)
     if kernel == "slopes":
-        return Tiles(128, 128, depth, 8, 3) if shape.x_split else Tiles(256, 128, depth, 8, 3)
+        return Tiles(128, 128, depth, 8, 3)  # 256 frequencies spill registers.
     if not shape.x_split:
         return Tiles(64, 64, width, 4, 2) if width <= FUSED_WIDTH else Tiles(128, 256, depth, 8, 3)
     return Tiles(128, 64, width, 4, 3) if width <= 64 else Tiles(128, 128, depth, 8, 3)
