@@ -78,6 +78,8 @@ def build_backbone(config: Config, *, pretrained: bool = True) -> Backbone:
         pixels = Pixels(weights.transforms().mean, weights.transforms().std)
         network = _downloaded(name, models.get_model, name, weights=weights if pretrained else None)
         _remove_classifier(network)
+        if hasattr(network, "transform_input"):  # The Inception family sets it only when it downloads its weights.
+            vars(network)["transform_input"] = True
     if not config.finetune:
         return Backbone(nn.Sequential(pixels, network, nn.Flatten()), None)
     early, last = _split_before_last_stage(name, network)
@@ -136,7 +138,8 @@ def _split_before_last_stage(name: str, network: nn.Module) -> tuple[list[nn.Mod
         layers = list(children.values())
         cut = list(children).index("layer4")
         return layers[:cut], layers[cut]
-    if isinstance(stages := children.get("features"), nn.Sequential):
+    # Swin has such a sequence too, but with its channels last until a layer named "permute".
+    if isinstance(stages := children.get("features"), nn.Sequential) and "permute" not in children:
         # The last layers may be a mere pooling or 1 × 1 convolution, so take enough to hold a third of the weights.
         sizes = torch.tensor([sum(p.numel() for p in stage.parameters()) for stage in stages])
         cut = int((sizes.cumsum(0) <= sizes.sum() * 2 / 3).sum())

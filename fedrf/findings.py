@@ -51,7 +51,8 @@ def at_end(server: Server, replies: Mapping[str, Reply]) -> dict[str, Any]:
         )
     if server.config.method != "source-only" and not server.findings["distances_before"]:
         warnings.append(
-            f"The target or all the sources sent no sketch, so nothing was aligned. It takes {SMALLEST_GROUP} rows."
+            f"The target, or every source, has fewer than {SMALLEST_GROUP} rows to sketch, so their distance is "
+            "unknown and adaptation had little or nothing to go on."
         )
     if server.config.holdout and not any(tally.any() for tally in tallies):
         warnings.append("The sources have too few rows to hold any out, so there is no held-out score.")
