@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from bench.tables.baselines.fdan import fdan
+from bench.tables.federation import warmed_up
 from fedrf.client import Client
 from fedrf.config import Config
 from fedrf.engines.local import LocalEngine
@@ -63,10 +65,20 @@ def by_clients() -> Iterator[dict[str, Any]]:
         )
 
 
+def fdan_per_pass(clients: int, rows: int) -> int:
+    """The bytes of features that f-DAN sends in a pass. Every step sends as many, so one step is run."""
+    config = Config(method="fedrf-adapt", rounds=1, warmup=0.0, local_steps=1)
+    federation = warmed_up({str(number): made_up(rows, number) for number in range(clients)}, "0", config, {})
+    fdan(federation)
+    return federation.server.network.traffic["sketch"] * rows // config.batch_size
+
+
 def by_rows() -> Iterator[dict[str, Any]]:
-    config, sources = Config(method="fedrf-adapt", rounds=4, warmup=0.25), 3
     for rows in (10**3, 10**4, 10**5, 10**6):
-        cost = last_rounds(sources + 1, rows, config)
-        # In a pass, f-DAN's clients each send every row's features, and each source swaps them with the target.
-        per_sample = (sources + 1 + 2 * sources) * rows * config.feature_dim * 4
-        yield {"rows": rows, "bytes": cost["bytes"], "sketch_bytes": cost["sketch_bytes"], "fdan_bytes": per_sample}
+        cost = last_rounds(4, rows, Config(method="fedrf-adapt", rounds=4, warmup=0.25))
+        yield {
+            "rows": rows,
+            "bytes": cost["bytes"],
+            "sketch_bytes": cost["sketch_bytes"],
+            "fdan_bytes": fdan_per_pass(4, rows),
+        }

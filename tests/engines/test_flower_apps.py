@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 from flwr.app import Context, Message, RecordDict
+from flwr.supercore.inflatable.inflatable_utils import ObjectPushError
 from flwr.supercore.task_identity import TaskIdentity
 
 from fedrf.engines.flower import client, grid, node, server
@@ -131,6 +132,20 @@ def test_a_late_or_damaged_reply_costs_only_that_round(link, caplog, arrives, wa
     link.run(**EVERYONE)
     assert [record["answered"] for record in link.rounds] == [3, 2, 3, 3, 3, 3]
     assert warning in caplog.text
+
+
+def test_a_request_that_the_superlink_fails_to_take_is_sent_again(link):
+    push, failures = link.push_messages, [ObjectPushError("object", 1, "session")]
+
+    def push_badly(messages):
+        if link.rounds and failures:
+            raise failures.pop()
+        return push(messages)
+
+    link.push_messages = push_badly
+    link.run(rounds=2, timeout=3600, **EVERYONE)
+    assert not failures
+    assert [record["answered"] for record in link.rounds] == [3, 3]
 
 
 @pytest.mark.parametrize("loser", ["south", TARGET])

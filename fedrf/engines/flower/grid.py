@@ -7,6 +7,7 @@ from typing import Any
 
 from flwr.app import Message
 from flwr.serverapp import Grid
+from flwr.supercore.inflatable.inflatable_utils import ObjectPushError
 
 from fedrf.engines.flower.envelope import unwrap, wrap
 from fedrf.errors import InputError, listing, quote
@@ -35,11 +36,15 @@ class FlowerEngine:
         replies: dict[str, bytes] = {}
         while True:
             online = self._online() if unsent else {}
-            asked |= self._push({name: unsent.pop(name) for name in sorted(unsent.keys() & online)}, online)
+            for name in sorted(unsent.keys() & online):
+                if key := self._push(name, unsent[name], online[name]):
+                    asked[key] = name
+                    del unsent[name]
             replies |= self._pull(asked)
-            needed = {name for name in unsent if name == self.target or not self.sources & online.keys()}
-            awaited = sorted(unsent if self._starting else needed)
-            if not (asked or awaited) or time.monotonic() > deadline:
+            offline = unsent.keys() - online
+            needed = {name for name in offline if name == self.target or not self.sources & online.keys()}
+            awaited = sorted(offline if self._starting else needed)
+            if not (asked or awaited or unsent.keys() & online) or time.monotonic() > deadline:
                 break
             if awaited and not announced:
                 logger.warning("Waiting up to %g s for %s to come online.", self.timeout, listing(awaited))
@@ -60,14 +65,15 @@ class FlowerEngine:
             nodes[node.name] = node.node_id
         return nodes
 
-    def _push(self, requests: Mapping[str, bytes], online: Mapping[str, int]) -> dict[str, str]:
-        """Each message's ID, and whom it asks."""
+    def _push(self, name: str, request: bytes, node: int) -> str | None:
+        """The message's ID, unless the SuperLink did not take it."""
         # The lifetime keeps a node that comes back from working through requests that nobody awaits.
-        messages = [
-            Message(wrap(name, data), online[name], "train", ttl=self.timeout) for name, data in requests.items()
-        ]
-        # Flower gives an empty ID, or none, for what it could not take. That request counts as lost.
-        return {key: name for key, name in zip(self.grid.push_messages(messages), requests, strict=False) if key}
+        message = Message(wrap(name, request), node, "train", ttl=self.timeout)
+        try:
+            return next(iter(self.grid.push_messages([message])), None)
+        except ObjectPushError:
+            logger.warning("The SuperLink did not take the request for %s. Sending it again.", name)
+            return None
 
     def _pull(self, asked: dict[str, str]) -> dict[str, bytes]:
         """The replies that have come, which are struck off ``asked``."""
