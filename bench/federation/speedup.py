@@ -13,7 +13,7 @@ from bench.federation.growth import made_up
 from bench.federation.processes import Process
 
 CLIENTS, ROWS, ROUNDS = 16, 20_000, 8
-FLAGS = f"--target 0 --rounds {ROUNDS} --local-steps 25 --batch-size 512 --device cpu"
+FLAGS = f"--target 0 --rounds {ROUNDS} --local-steps 100 --batch-size 512 --device cpu"
 
 
 def measure() -> Iterator[dict[str, Any]]:

@@ -16,7 +16,7 @@ from fedrf.config import Config
 from fedrf.data.layout import find_clients
 from fedrf.run import Job, train_locally
 
-LONG_ROUNDS: dict[str, Any] = {"rounds": 16, "local_steps": 25}  # As in docs/flower.md.
+LONG_ROUNDS: dict[str, Any] = {"rounds": 12, "local_steps": 35}  # As in docs/flower.md.
 
 
 class Meter(socketserver.ThreadingTCPServer):
