@@ -16,6 +16,7 @@ from ._pool import median_bandwidth
 from ._scratch import set_scratch_limit
 from ._sketch import sketch
 from ._stream import Sketch
+from ._suggest import suggest_num_frequencies
 from ._two_sample import two_sample_test
 
 __all__ = [
@@ -29,5 +30,6 @@ __all__ = [
     "rf_mmd",
     "set_scratch_limit",
     "sketch",
+    "suggest_num_frequencies",
     "two_sample_test",
 ]

@@ -66,7 +66,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--groups", type=_positive, default=0, help="columns of weights")
     add("--learn-bandwidth", action="store_true")
     add("--peers", nargs="*", choices=PEERS, default=PEERS)
-    add("--patient", action="store_true", help="run KeOps on a CPU at any dim")
+    add("--patient", action="store_true", help="give KeOps on a CPU all rows, at any dim")
     add("--backend", choices=("auto", "triton", "cpp", "reference"), default="auto")
     add("--tiles", type=_tiles, nargs="+", default=[], help="KERNEL=FREQUENCIESxROWSxDEPTHxWARPSxSTAGES, a row each")
     add("--profile", choices=(FORWARD, BOTH), help="run only our sketch, ten times, for a profiler")
@@ -122,7 +122,7 @@ def _cases(suite: str, args: argparse.Namespace) -> Iterator[Case]:
     elif suite == "memory":
         yield memory_case(device)
     else:
-        yield from scaling_cases(device) if suite == "scaling" else drop_in_cases(device)
+        yield from scaling_cases(device) if suite == "scaling" else drop_in_cases(device, args.patient)
 
 
 def _line(row: Row) -> str:

@@ -106,14 +106,14 @@ def _broadcast_mmd(x: Tensor, y: Tensor) -> Tensor:
     return kernel[:n, :n].mean() + kernel[n:, n:].mean() - 2 * kernel[:n, n:].mean()
 
 
-def _geomloss(backend: str, sigma: float) -> Callable[..., Tensor]:
+def _geomloss(backend: str, sigma: float, rows: int) -> Callable[..., Tensor]:
     from geomloss import SamplesLoss
 
     loss = SamplesLoss("gaussian", blur=sigma, backend=backend)
-    return lambda x, y: 2 * loss(x, y)
+    return lambda x, y: 2 * loss(x[:rows], y[:rows])
 
 
-def drop_in_cases(device: torch.device) -> Iterator[Case]:
+def drop_in_cases(device: torch.device, patient: bool) -> Iterator[Case]:
     shape = Shape(128, 2048)
     entries = [Entry("compat.MMDLoss", fk.compat.MMDLoss), Entry("broadcast", lambda: _broadcast_mmd)]
     yield Case("deepda", _samples(shape, device), entries, shape.facts(), truth=_broadcast_mmd)
@@ -121,12 +121,17 @@ def drop_in_cases(device: torch.device) -> Iterator[Case]:
     shape, sigma = Shape(8192, 64), 128**0.5
     exact = partial(fk.mmd, bandwidth=sigma)
     # GeomLoss's third back end, "multiscale", takes at most three dimensions.
-    entries = [
-        Entry("mmd", lambda: exact),
-        *(Entry(f"geomloss {b}", partial(_geomloss, b, sigma), capturable=False) for b in ("tensorized", "online")),
-    ]
+    entries = [Entry("mmd", lambda: exact)]
+    # "online" is KeOps, which on a CPU takes minutes a call.
+    for backend, rows in (("tensorized", shape.n), ("online", shape.n if patient or device.type == "cuda" else 512)):
+        build = partial(_geomloss, backend, sigma, rows)
+        entries.append(
+            Entry(f"geomloss {backend}", build, same_result=rows == shape.n, capturable=False, facts={"n": rows})
+        )
     yield Case("geomloss", _samples(shape, device), entries, shape.facts(), truth=exact)
 
     shape = Shape(32_768, 64)
     entries = [Entry("RFMMDLoss", fk.RFMMDLoss, facts=our_facts(device, shape)), Entry("mmd", lambda: fk.mmd)]
-    yield Case("exact", _samples(shape, device), entries, shape.facts(), truth=fk.mmd)
+    yield Case(
+        "exact", _samples(shape, device), entries, shape.facts(), truth=lambda x, y: fk.mmd(x.float(), y.float())
+    )

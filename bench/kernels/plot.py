@@ -54,7 +54,8 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--out", type=Path, help="default: beside the CSV, as .png")
     args = parser.parse_args(arguments)
     rows = pd.read_csv(args.csv, dtype={"torch": str})
-    rows = rows[(rows["case"] == "sketch") & (rows["status"] == "ok") & (rows["entry"] != "geomloss exact")]
+    # A peer that was given fewer rows has no ratio.
+    rows = rows[(rows["case"] == "sketch") & rows["ratio"].notna() & (rows["entry"] != "geomloss exact")]
     if rows.empty:
         parser.error(f"{args.csv} has no measured rows of the sketch suite")
     out = args.out or args.csv.with_suffix(".png")

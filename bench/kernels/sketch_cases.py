@@ -18,7 +18,7 @@ from .measure import BOTH, FORWARD, Case, Entry, NotMeasured, Row
 
 PEERS = ("eager", "compile", "keops", "sklearn", "geomloss")
 GEOMLOSS_ROWS = 4096  # Its cost is quadratic, so it gets this many rows of x, in two halves.
-_KEOPS_CPU_DIM = 64
+_KEOPS_CPU_ROWS, _KEOPS_CPU_DIM = 1024, 64  # On a CPU it takes many seconds a call at the standard sizes.
 
 
 @dataclass(frozen=True)
@@ -68,14 +68,14 @@ def _tf32() -> Iterator[None]:
         torch.set_float32_matmul_precision("highest")
 
 
-def _keops(omega: Tensor, scale: float) -> Callable[..., Tensor]:
+def _keops(omega: Tensor, scale: float, rows: int) -> Callable[..., Tensor]:
     from pykeops.torch import LazyTensor
 
     frequencies = LazyTensor((omega * scale)[None])
 
     def sketch(x: Tensor) -> Tensor:
-        z = LazyTensor(x[:, None]) | frequencies
-        return z.cos().concat(z.sin()).sum(0).T.flatten() / (len(x) * math.sqrt(len(omega)))
+        z = LazyTensor(x[:rows, None]) | frequencies
+        return z.cos().concat(z.sin()).sum(0).T.flatten() / (rows * math.sqrt(len(omega)))
 
     return sketch
 
@@ -123,14 +123,22 @@ def sketch_case(
     special = "no weights or learned bandwidth here" if shape.groups or shape.learn_bandwidth else None
     single = special or ("float32 only" if shape.dtype != torch.float32 else None)
     slow = f"minutes a call above dim {_KEOPS_CPU_DIM}; --patient runs it"
-    too_slow = slow if device.type == "cpu" and shape.dim > _KEOPS_CPU_DIM and not patient else None
+    hurried = device.type == "cpu" and not patient
+    too_slow = slow if hurried and shape.dim > _KEOPS_CPU_DIM else None
+    keops_rows = min(shape.n, _KEOPS_CPU_ROWS) if hurried else shape.n
     rows = min(shape.n, GEOMLOSS_ROWS)
     entries = [
         Entry("fedrf", lambda: ours, facts=our_facts(device, shape, backend)),
         Entry("eager", lambda: plain(plain_sketch)),
         Entry("compile", compiled),
         *[Entry("compile tf32", compiled, settings=_tf32)] * (x.is_cuda and shape.dtype == torch.float32),
-        Entry("keops", partial(_unless, single or too_slow, partial(_keops, peer_omega, scale)), capturable=False),
+        Entry(
+            "keops",
+            partial(_unless, single or too_slow, partial(_keops, peer_omega, scale, keops_rows)),
+            same_result=keops_rows == shape.n,
+            capturable=False,
+            facts={"n": keops_rows},
+        ),
         Entry(
             "sklearn",
             partial(_unless, "CPU only" if x.is_cuda else single, partial(_sklearn, x, len(omega), scale)),
