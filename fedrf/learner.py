@@ -9,7 +9,7 @@ from torch.nn import functional as F
 import fedrf_kernels as fk
 from fedrf.config import Config
 from fedrf.feed import Feed, to_device
-from fedrf.model import Model
+from fedrf.model import Model, Projection
 from fedrf.optimizer import Adam
 from fedrf.plus import make_plan, restandardise
 from fedrf.rows import Batch
@@ -80,7 +80,7 @@ class Learner:
 
     def _rf_mmd(self, features: Tensor, goal: Tensor) -> Tensor:
         """‖Σℓ − goal‖² by the fused op. FedRF-TCA measures it after its projection P, and trains P alone."""
-        if self.config.method == "fedrf-tca":
+        if isinstance(self.model.projection, Projection):
             return self.model.projection.linear(self.random.sketch(features.detach()) - goal).square().sum()
         return (self.random.sketch(features) - goal).square().sum()
 

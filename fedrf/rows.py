@@ -23,7 +23,7 @@ class Batch(NamedTuple):
 
     x: Tensor
     y: Tensor | None
-    index: Tensor
+    index: Tensor  # type: ignore[assignment]  # It hides tuple.index, which nothing needs.
 
 
 class Rows(Protocol):

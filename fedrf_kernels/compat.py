@@ -65,7 +65,7 @@ class _DropIn(nn.Module):
         else:
             totals = self._ranks.add(torch.cat([z.sum(0, dtype=count.dtype), count[None]]))
             mean, count = (totals[:-1] / totals[-1]).to(z.dtype), totals[-1]
-        scatter = z.sub_(mean).square_().sum().to(count.dtype)
+        scatter = (z - mean).square().sum().to(count.dtype)
         scatter = scatter if self._ranks is None else self._ranks.add(scatter)
         return torch.where(scatter == 0, 1, scatter), count
 
