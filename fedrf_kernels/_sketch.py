@@ -14,7 +14,7 @@ from ._modes import result_dtype, transforming, widest_dtype
 from ._scratch import kept_bytes
 
 # From this dim up, reading a phase back from memory is cheaper than computing it again.
-_KEEP_FROM_DIM = {"cpp": 64, "triton": 257}
+_KEEP_FROM_DIM = {"cpp": 128, "triton": 257}
 
 
 def sketch(

@@ -22,9 +22,9 @@ def extra_mebibytes(setup, *calls):
 
 
 def test_scratch_does_not_grow_with_the_rows():
-    setup = "x, w = torch.randn(2**18, 64, requires_grad=True), torch.randn(256, 64); fk.set_scratch_limit(2**25)"
+    setup = "x, w = torch.randn(2**17, 128, requires_grad=True), torch.randn(256, 128); fk.set_scratch_limit(2**25)"
     calls = ["fk.sketch(x, w)", "fk.sketch(x, w, backend='reference')", "fk.rf_mmd(x, x.detach(), num_frequencies=256)"]
-    assert max(extra_mebibytes(setup, *calls)) < 32 + 8  # The phases alone would take 256; the 8 are for torch's start.
+    assert max(extra_mebibytes(setup, *calls)) < 32 + 8  # The phases alone would take 128; the 8 are for torch's start.
 
 
 @pytest.mark.parametrize("rows", [9_307, pytest.param(93_070, marks=pytest.mark.slow)])
