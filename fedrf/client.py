@@ -166,7 +166,8 @@ class Client:
     @contextmanager
     def _own_randomness(self) -> Iterator[None]:
         """Dropout draws from a seed that follows from the stream's position, whoever else runs in this process."""
-        seed = self.feed.seed * 2**31 + self.feed.position
+        # The CPU's generator reads only 32 bits of a seed, so both numbers must be mixed into those.
+        seed = int(np.random.SeedSequence([self.feed.seed, self.feed.position]).generate_state(1)[0])
         with torch.random.fork_rng(devices=[self.device] if self.device.type == "cuda" else []):
             torch.default_generator.manual_seed(seed)
             if self.device.type == "cuda":
