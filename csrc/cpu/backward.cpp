@@ -27,19 +27,20 @@ struct BackwardSpace {
 
 // Each of these leaves slope · gain in `space.slopes`, with `gain` given per frequency or 1 if null.
 
-template <int kRows>
+template <int kRows, bool kPlain>
 FEDRF_INLINE void one_sine_rows(const float* turns, const float* offset, const float* amplitude, const Vec* z,
                                 const Vec* weights, Vec* out) {
   constexpr int kCount = kRows * kTileVectors;
   Vec sines[kCount];
   Angles<kCount>([&](int v) { return z[v] * turns[v / kTileVectors] - offset[v / kTileVectors]; }).sines(sines);
-  FEDRF_UNROLL for (int v = 0; v < kCount; ++v) sines[v] *= amplitude[v / kTileVectors] * weights[v % kTileVectors];
-  FEDRF_UNROLL for (int v = 0; v < kCount; ++v) out[v] = sines[v];
+  FEDRF_UNROLL for (int v = 0; v < kCount; ++v) sines[v] *= amplitude[v / kTileVectors];
+  FEDRF_UNROLL for (int v = 0; v < kCount; ++v) out[v] = kPlain ? sines[v] : sines[v] * weights[v % kTileVectors];
 }
 
 void slopes_from_one_sine(const Problem& problem, const Upstream& upstream, const BackwardSpace& space, Panels z,
                           Range chunk, const float* gain) {
   const float *turns = problem.turns + chunk.begin, *offset = upstream.offset + chunk.begin;
+  const bool plain = space.block.is_plain();
   float amplitude[kLongestChunk];
   for (int64_t j = chunk.begin; j < chunk.end; ++j) {
     amplitude[j - chunk.begin] = upstream.amplitude[j] * (gain ? gain[j] : 1.f);
@@ -49,10 +50,15 @@ void slopes_from_one_sine(const Problem& problem, const Upstream& upstream, cons
     Vec* out = space.slopes.at(panel);
     int64_t j = 0;
     for (; j + 2 <= chunk.size(); j += 2) {
-      one_sine_rows<2>(turns + j, offset + j, amplitude + j, in + j * kTileVectors, weights, out + j * kTileVectors);
+      const int64_t at = j * kTileVectors;
+      if (plain) {
+        one_sine_rows<2, true>(turns + j, offset + j, amplitude + j, in + at, weights, out + at);
+      } else {
+        one_sine_rows<2, false>(turns + j, offset + j, amplitude + j, in + at, weights, out + at);
+      }
     }
-    for (; j < chunk.size(); ++j) {
-      one_sine_rows<1>(turns + j, offset + j, amplitude + j, in + j * kTileVectors, weights, out + j * kTileVectors);
+    if (const int64_t at = j * kTileVectors; j < chunk.size()) {
+      one_sine_rows<1, false>(turns + j, offset + j, amplitude + j, in + at, weights, out + at);
     }
   }
 }

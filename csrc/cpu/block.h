@@ -141,6 +141,9 @@ class Block {
     }
   }
 
+  // Whether every lane has weight 1, which saves a multiplication for each sine.
+  bool is_plain() const { return !problem_.weights.data && rows.size() % kPanelWidth == 0; }
+
   bool phases_are_kept() const { return rows.end <= problem_.kept_rows; }
   Panels kept_phases(int64_t frequency) const {
     const Panels all{problem_.phases + rows.begin * problem_.frequencies, problem_.frequencies * kPanelWidth};

@@ -7,6 +7,7 @@
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <vector>
 
@@ -22,6 +23,8 @@ namespace {
 
 constexpr int64_t kBlockRows = 256;
 constexpr double kWorkPerThread = 1 << 19;  // Multiply-adds that repay waking a thread.
+constexpr int64_t kFewestTurns = 8, kMostTurns = 32;  // Shares for each thread, where it gets several.
+constexpr int64_t kSpareSumBytes = 1 << 20;           // For each thread. Clearing more would cost what it gains.
 
 Matrix view(const Tensor& tensor) {
   TORCH_CHECK(tensor.is_cpu() && tensor.dim() == 2, "fedrf: expected a matrix on the CPU, got ", tensor.sizes());
@@ -97,20 +100,27 @@ struct Grid {
       if (load < least) least = load, row_shares = shares, slices = count;
     }
     scratch = at::empty({row_shares * slices, scratch_floats(problem)}, at::kFloat);
+
+    // Cores differ in speed, and other programs interrupt them. With many small shares, the faster ones take more.
+    const int64_t spare = std::min(kSpareSumBytes, scratch_bytes / scratch.size(0) - 4 * scratch.size(1));
+    const int64_t turns = std::min({problem.rows / (row_shares * problem.block_rows), spare / sum_bytes, kMostTurns});
+    if (row_shares > 1 && turns >= kFewestTurns) row_shares *= turns, row_unit = problem.block_rows;
   }
 
+  // Each share has sums of its own, so the result does not depend on which thread takes it.
   template <class Task>
   void run(const Problem& problem, Task task) const {
     float* memory = scratch.mutable_data_ptr<float>();
-    const int64_t step = scratch.size(1);
-    at::parallel_for(0, row_shares * slices, 1, [&](int64_t begin, int64_t end) {
-      for (int64_t i = begin; i < end; ++i) {
-        task(i / slices, share(problem.rows, kRowAlignment, i / slices, row_shares), i % slices, memory + i * step);
+    std::atomic<int64_t> next = 0;
+    at::parallel_for(0, scratch.size(0), 1, [&](int64_t thread, int64_t) {
+      for (int64_t i; (i = next++) < row_shares * slices;) {
+        const Range rows = share(problem.rows, row_unit, i / slices, row_shares);
+        task(i / slices, rows, i % slices, memory + thread * scratch.size(1));
       }
     });
   }
 
-  int64_t row_shares = 1, slices = 1;
+  int64_t row_shares = 1, row_unit = kRowAlignment, slices = 1;
   Tensor scratch;
 };
 

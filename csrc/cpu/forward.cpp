@@ -14,17 +14,18 @@ struct ForwardSpace {
   Panels z, sines;
 };
 
-template <int kRows>
+template <int kRows, bool kPlain>
 FEDRF_INLINE void add_rows(const Problem& problem, const ForwardSpace& space, int64_t j, int64_t row, double* sums) {
   constexpr int kCount = kRows * kTileVectors;
   Vec cosines[kRows] = {}, sines[kRows] = {}, values[kCount];
   for (int64_t panel = 0; panel < space.block.panels; ++panel) {
     const Vec *z = space.z.at(panel, row), *weights = space.block.weights.at(panel);
     const Angles<kCount> angles([&](int v) { return z[v] * problem.turns[j + v / kTileVectors]; });
+    const auto weighted = [&](int v) { return kPlain ? values[v] : weights[v % kTileVectors] * values[v]; };
     angles.sines(values);
-    FEDRF_UNROLL for (int v = 0; v < kCount; ++v) sines[v / kTileVectors] += weights[v % kTileVectors] * values[v];
+    FEDRF_UNROLL for (int v = 0; v < kCount; ++v) sines[v / kTileVectors] += weighted(v);
     angles.cosines(values);
-    FEDRF_UNROLL for (int v = 0; v < kCount; ++v) cosines[v / kTileVectors] += weights[v % kTileVectors] * values[v];
+    FEDRF_UNROLL for (int v = 0; v < kCount; ++v) cosines[v / kTileVectors] += weighted(v);
   }
   FEDRF_UNROLL for (int r = 0; r < kRows; ++r) {
     sums[j + r] += sum_lanes(cosines[r]);
@@ -34,8 +35,11 @@ FEDRF_INLINE void add_rows(const Problem& problem, const ForwardSpace& space, in
 
 void add_one_group(const Problem& problem, const ForwardSpace& space, Range chunk, double* sums) {
   int64_t j = chunk.begin;
-  for (; j + 2 <= chunk.end; j += 2) add_rows<2>(problem, space, j, j - chunk.begin, sums);
-  for (; j < chunk.end; ++j) add_rows<1>(problem, space, j, j - chunk.begin, sums);
+  if (space.block.is_plain()) {
+    for (; j + 2 <= chunk.end; j += 2) add_rows<2, true>(problem, space, j, j - chunk.begin, sums);
+  }
+  for (; j + 2 <= chunk.end; j += 2) add_rows<2, false>(problem, space, j, j - chunk.begin, sums);
+  for (; j < chunk.end; ++j) add_rows<1, false>(problem, space, j, j - chunk.begin, sums);
 }
 
 void add_groups(const Problem& problem, const ForwardSpace& space, Range chunk, double* sums) {
