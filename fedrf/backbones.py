@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from fedrf.config import Config
 
@@ -17,6 +18,7 @@ class Backbone(NamedTuple):
 
     frozen: nn.Module | None
     trained: nn.Module | None
+    jitter: "Jitter | None" = None
 
 
 class Pixels(nn.Module):
@@ -44,6 +46,25 @@ class Contrast(nn.Module):
         return (centred / spread).contiguous(memory_format=torch.channels_last)
 
 
+class Jitter(nn.Module):
+    """Noise for images that a network learns from scratch: a random shift, zoom, turn and shear of each."""
+
+    def forward(self, images: Tensor, noise: float = 0.0) -> Tensor:
+        """``noise`` is the most by which an entry of the affine map differs from the identity's."""
+        if not noise:
+            return images
+        # torchvision's RandomAffine would draw one map for the whole batch.
+        maps = torch.empty(len(images), 2, 3, device=images.device).uniform_(-noise, noise)
+        maps.diagonal(dim1=1, dim2=2).add_(1)
+        with torch.autocast(images.device.type, enabled=False):
+            grid = F.affine_grid(maps, list(images.shape), align_corners=False)
+            return F.grid_sample(images.float(), grid, padding_mode="border", align_corners=False)
+
+    def noise_for(self, rows: int) -> float:
+        """It does not fade with the number of rows, since domains differ in just these ways."""
+        return 0.1
+
+
 def small_cnn() -> nn.Module:
     """Three strided convolutions: about a million multiplications an image, so that it trains on a CPU."""
 
@@ -66,7 +87,7 @@ def build_backbone(config: Config, *, pretrained: bool = True) -> Backbone:
     """The backbone that ``config`` names. With ``pretrained=False`` nothing is downloaded: load a state into it."""
     name = config.backbone
     if name == SMALL_CNN:
-        return Backbone(None, small_cnn())
+        return Backbone(None, small_cnn(), Jitter())
     if name.startswith(TIMM):
         settings = _timm_settings(name)
         pixels = Pixels(settings.mean, settings.std)

@@ -72,6 +72,7 @@ class Client:
         self.feed = Feed(rows, name, task.num_classes, config.batch_size, holdout, config.seed)
         self.learner = Learner(self.model, self.feed, self.random, config, len(task.sources), self.is_target)
         self.versions: dict[str, int] = {}
+        self.received: dict[str, Tensor] = {}
         self.unadapted: dict[str, Tensor] = {}
 
     def answer(self, request: bytes) -> bytes:
@@ -94,9 +95,18 @@ class Client:
         return Reply(serial=request.serial, versions=dict(self.versions), rows=torch.tensor(len(self.feed)), **found)
 
     def _take(self, request: Request) -> None:
-        """An average that arrives twice is loaded once, so that a lost reply undoes no local training."""
+        """Load the averages that are new, so that one which arrives twice undoes no local training.
+
+        Steps that reached no average, as when their reply was lost, are carried over onto the new one.
+        """
         new = {part for part in map(part_of, request.weights) if request.versions.get(part) != self.versions.get(part)}
-        weights = {key: value for key, value in request.weights.items() if part_of(key) in new}
+        unheard = {part for part in new if request.merged.get(part) != self.versions.get(part)}
+        weights = {key: value.to(self.device) for key, value in request.weights.items() if part_of(key) in new}
+        for key, parameter in self.learner.optimizer.parameters.items():
+            if key in weights:
+                start, self.received[key] = self.received.get(key), weights[key]
+                if start is not None and part_of(key) in unheard and request.action == "train":
+                    weights[key] = weights[key] + (parameter.detach() - start)
         self.model.load_state_dict(weights, strict=False)
         self.versions |= {part: request.versions.get(part, 0) for part in sorted(new)}
 
@@ -109,8 +119,8 @@ class Client:
 
     def _train(self, request: Request) -> dict[str, Any]:
         peer = None if request.sketch is None or request.counts is None else Sketches(request.sketch, request.counts)
-        learning_rate = self.schedule.learning_rate(request.round)
-        loss, seen = self.learner.train(peer, learning_rate)
+        steps = self.schedule.steps(request.round, self.feed.position)
+        loss, seen = self.learner.train(peer, self.schedule.learning_rate(request.round), steps)
         found = self._sketch(seen) if self.schedule.adapts(request.round) else {}
         return found | {"weights": self.model.weights(p for p in request.wanted if p in self.versions), "loss": loss}
 
@@ -178,6 +188,7 @@ class Client:
     def state_dict(self) -> dict[str, Any]:
         """A flat mapping of names to CPU tensors or JSON values. It shares no storage with the client."""
         tensors = {f"model.{key}": value for key, value in self.model.weights().items()}
+        tensors |= {f"received.{key}": value for key, value in self.received.items()}
         tensors |= {f"unadapted.{key}": value for key, value in self.unadapted.items()}
         tensors |= {f"adam.{key}": value for key, value in self.learner.optimizer.state.items()}
         tensors |= {f"memory.{key}": value for key, value in self.learner.memory.items()}
@@ -193,6 +204,6 @@ class Client:
 
         self.model.load_state_dict(under("model."), strict=False)
         self.learner.optimizer.load(under("adam."))
-        self.unadapted, self.learner.memory = under("unadapted."), under("memory.")
+        self.received, self.unadapted, self.learner.memory = under("received."), under("unadapted."), under("memory.")
         self.versions = dict(state["versions"])
         self.feed.seek(state["position"])

@@ -33,7 +33,7 @@ class Config:
     learning_rate: float = _setting(3e-3, "Adam's largest step size", above=0)
     feature_dim: int = _setting(128, "width of the features that are sketched and classified", least=2, most=8192)
     num_frequencies: int = _setting(512, "N: a sketch holds 2N numbers", least=1, most=65536)
-    mmd_weight: float = _setting(3.0, "λ: the weight of RF-MMD in the loss", least=0)
+    mmd_weight: float = _setting(1.0, "λ: the weight of RF-MMD in the loss", least=0)
     holdout: float = _setting(0.0, "share of each source's rows to keep out of training and score", least=0, most=0.5)
     backbone: str = _setting("small-cnn", "for images: small-cnn, a torchvision model or timm/NAME")
     finetune: bool = _setting(False, "train the last stage of a pretrained backbone too")

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 import fedrf_kernels as fk
+from fedrf.backbones import Jitter
 from fedrf.config import Config
 from fedrf.feed import Feed, to_device
 from fedrf.model import Model, Projection
@@ -21,6 +22,7 @@ PLANNED_NUMBERS = 2**26  # The target's pseudo-labelled sample stays in memory, 
 STEPS_PER_PLAN = 30
 LABEL_SMOOTHING = 0.1
 GENTLE_PACE = 1 / 3  # Of the learning rate, for an extractor that starts from meaningful features.
+IMITATION_JITTER = 0.2  # A network learns from its own labels only if it sees harder images than those it labelled.
 
 
 class Learner:
@@ -37,12 +39,13 @@ class Learner:
         self.device = model.classifier.weight.device
         # bfloat16 has float32's range, so it needs no loss scaling, whose checks would stall every step.
         self.mixed_precision = self.device.type == "cuda" and torch.cuda.get_device_capability(self.device)[0] >= 8
-        self.noise = model.scaler.noise_for(len(feed) * num_sources) if isinstance(model.scaler, Scaler) else 0.0
+        scaler = model.scaler
+        self.noise = scaler.noise_for(len(feed) * num_sources) if isinstance(scaler, Scaler | Jitter) else 0.0
         self.optimizer = Adam(model)
         self.memory: dict[str, Tensor] = {}
         self._sample: Tensor | None = None
 
-    def train(self, peer: Sketches | None, learning_rate: float) -> tuple[Tensor | None, list[Batch]]:
+    def train(self, peer: Sketches | None, learning_rate: float, steps: int) -> tuple[Tensor | None, list[Batch]]:
         """One round's steps. Returns their mean loss, and the last batches' features, newest first, for a sketch."""
         follows_plan = self.is_target and self.config.method == "fedrf-plus"
         if follows_plan:
@@ -52,9 +55,11 @@ class Learner:
         if not self.model.from_scratch:
             # Under FedRF-Adapt such an extractor is no longer averaged, and must not stray from the others.
             learning_rate *= GENTLE_PACE ** (2 if self.config.method == "fedrf-adapt" and goal is not None else 1)
+        elif follows_plan:
+            learning_rate *= GENTLE_PACE
         losses = []
         seen: deque[Batch] = deque(maxlen=max(1, SKETCH_ROWS // self.config.batch_size))
-        for _ in range(self.config.local_steps):
+        for _ in range(steps):
             batch = self.feed.next()
             if len(batch.x) == 0:
                 continue
@@ -123,5 +128,6 @@ class Learner:
         """Cross-entropy against the plan's pseudo-labels, on a batch of their rows."""
         rows = self._planned_rows()
         chosen = torch.randperm(len(rows), device=self.device)[: self.config.batch_size]
-        logits = self.model.classify(self.embed(rows[chosen], self.noise))
-        return F.cross_entropy(logits, self.memory["labels"][chosen])
+        noise = IMITATION_JITTER if isinstance(self.model.scaler, Jitter) else self.noise
+        logits = self.model.classify(self.embed(rows[chosen], noise))
+        return F.cross_entropy(logits + self.memory["offsets"], self.memory["labels"][chosen])

@@ -64,11 +64,13 @@ class Request(Message):
         action: ``describe`` (send moments), ``train``, ``survey`` (send a sketch) or ``conclude`` (send scores).
         round: The round, which sets the learning rate and tells the warm-up from adaptation.
         wanted: The parts of the model to send back.
+        merged: For each part, the last version on which this client's work reached an average.
     """
 
     action: str
     round: int
     wanted: list[str] = field(default_factory=list)
+    merged: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,7 +95,7 @@ class Reply(Message):
 
 
 AnyMessage = TypeVar("AnyMessage", Request, Reply)
-_PLAIN_FIELDS = {"serial": int, "versions": dict, "action": str, "round": int, "wanted": list}
+_PLAIN_FIELDS = {"serial": int, "versions": dict, "action": str, "round": int, "wanted": list, "merged": dict}
 
 
 def part_of(key: str) -> str:

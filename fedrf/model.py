@@ -43,7 +43,7 @@ class Model(nn.Module):
         with torch.no_grad():
             sample = sample if self.frozen is None else self.frozen(sample)
             width = (sample if backbone.trained is None else backbone.trained.eval()(sample)).flatten(1).shape[1]
-        self.scaler = Scaler(width) if backbone.trained is None else nn.Identity()
+        self.scaler = Scaler(width) if backbone.trained is None else backbone.jitter or nn.Identity()
         self.from_scratch = self.frozen is None and (backbone.trained is not None or width < WIDE)
         if backbone.trained is not None:
             self.extractor = nn.Sequential(backbone.trained, nn.Flatten(), nn.Linear(width, config.feature_dim))

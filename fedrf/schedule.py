@@ -7,6 +7,7 @@ import numpy as np
 from fedrf.config import Config
 
 STEPS_BETWEEN_AVERAGES = 10  # Averaging a whole model after every single step would cost traffic and gain nothing.
+MOST_MADE_UP = 3  # In rounds, at a time, so that the reply is not late in its turn.
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,14 @@ class Schedule:
         done = round_index + 1
         interval = self.config.classifier_interval if self.config.protocol == "III" else 1
         return (done - self.warmup_rounds) % interval == 0 or done == self.config.rounds
+
+    def steps(self, round_index: int, taken: int) -> int:
+        """A client's steps in this round. A target that adapts alone makes up for the rounds that it missed."""
+        steps = self.config.local_steps
+        if not self.sources_rest(round_index):
+            return steps
+        behind = (round_index - self.warmup_rounds) * steps - taken
+        return steps + min(max(behind, 0), MOST_MADE_UP * steps)
 
     def learning_rate(self, round_index: int) -> float:
         """Constant for half of each phase, then falling to zero, so that the last round needs no picking."""

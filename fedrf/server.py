@@ -19,6 +19,7 @@ from fedrf.sketching import Sketches, distance, pool
 from fedrf.task import Task
 
 FULL_WEIGHT = 200  # In rows. Each source is a domain, and the target may resemble a small one as well as a large one.
+SILENT_VOTE = 0.25  # Of a source that was asked and not heard. It goes to the last average, which holds its work.
 OLDEST_SKETCH = 10  # In rounds. An older one describes features that its client no longer has.
 
 logger = logging.getLogger("fedrf")
@@ -59,6 +60,7 @@ class Server:
         self.round = self.serial = 0
         self.versions = {part: 1 for part in PARTS if self.model.weights([part])}
         self.held: dict[str, dict[str, int]] = {}
+        self.merged: dict[str, dict[str, int]] = {}
         self.overdue: list[str] = []
         self.sketches: dict[str, Sketches] = {}
         self.sketched_in: dict[str, int] = {}
@@ -83,6 +85,7 @@ class Server:
                 versions=dict(self.versions),
                 weights={key: value for part in lacking for key, value in weights[part].items()},
                 wanted=self._due(name == target) if action == "train" else [],
+                merged=self.merged.get(name, {}),
                 **(peer._asdict() if peer else {}),
             )
         return requests
@@ -139,6 +142,7 @@ class Server:
         if replies and not usable:
             logger.warning("Every client in round %d reported 0 rows; the model stays as it was.", self.round + 1)
         due, self.overdue = self._due(), []
+        asked = set(self.schedule.participants(self.round, self.task.sources))
         for part in due:
             states = {name: _only(part, reply.weights) for name, reply in usable.items()}
             senders = [name for name, state in states.items() if state]
@@ -146,7 +150,11 @@ class Server:
                 self.overdue.append(part)
                 continue
             mean = average([states[name] for name in senders], [int(usable[name].rows) for name in senders])
+            if silent := SILENT_VOTE * len(asked.difference(senders)):
+                last = {key: value for key, value in self.model.weights([part]).items() if value.is_floating_point()}
+                mean |= {key: mean[key].lerp(value, silent / (silent + len(senders))) for key, value in last.items()}
             self.model.load_state_dict(mean, strict=False)
+            self.merged |= {name: self.merged.get(name, {}) | {part: self.versions[part]} for name in senders}
             self.versions[part] += 1
 
     def close_round(self, replies: Mapping[str, Reply]) -> dict[str, Any]:
@@ -192,7 +200,7 @@ class Server:
         self.sketches = {name: Sketches(state[f"sketch.{name}"], state[f"counts.{name}"]) for name in self.sketched_in}
 
 
-_PLAIN_STATE = ("round", "serial", "versions", "held", "overdue", "sketched_in", "history", "findings")
+_PLAIN_STATE = ("round", "serial", "versions", "held", "merged", "overdue", "sketched_in", "history", "findings")
 
 
 def _shallow(value: Any) -> Any:

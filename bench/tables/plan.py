@@ -26,7 +26,7 @@ PARTS: dict[str, list[tuple[str, bool, list[Variant]]]] = {
     "methods": [
         ("resnet50", False, [SOURCE_ONLY, ADAPT, PLUS, ADAPT | {"protocol": "II"}, *UNDER_III]),
         ("surf", False, [SOURCE_ONLY, ADAPT, PLUS]),
-        ("digits", True, [SOURCE_ONLY, PLUS, *UNDER_III]),
+        ("digits", True, [SOURCE_ONLY, ADAPT, PLUS, *UNDER_III]),
     ],
     "skew": [("resnet50", False, _SKEWED), ("surf", False, _SKEWED)],
     "baselines": [("resnet50", False, _BASELINES), ("surf", False, _BASELINES), ("digits", True, _BASELINES)],
@@ -34,6 +34,7 @@ PARTS: dict[str, list[tuple[str, bool, list[Variant]]]] = {
     "lost": [
         ("resnet50", False, _HALF_LOST),
         ("surf", False, _HALF_LOST),
+        ("digits", True, _HALF_LOST),
         ("surf", True, [each | {"message_loss": share} for each in (ADAPT, PLUS) for share in LOSSES]),
     ],
 }

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 import fedrf_kernels as fk
 from fedrf.model import Model
-from fedrf.plus.class_mix import balanced, estimate_mix, pull_to_sources
+from fedrf.plus.class_mix import balanced, estimate_mix, logit_offsets, pull_to_sources
 from fedrf.plus.neighbours import propagate
 from fedrf.plus.normalisation import restandardise
 from fedrf.sketching import Sketches
@@ -28,11 +28,13 @@ class Plan(NamedTuple):
 
     Attributes:
         labels: Soft pseudo-labels of the target's sample, ``(rows, classes)``.
+        offsets: What is added to the logits while they are learned, ``(classes,)``.
         goal: The sketch that the sources would have with the target's class mix, ``(2N,)``.
         mix: The estimate of that mix, ``(classes,)``.
     """
 
     labels: Tensor
+    offsets: Tensor
     goal: Tensor
     mix: Tensor
 
@@ -64,4 +66,4 @@ def make_plan(model: Model, sample: list[Tensor], sources: Sketches, random: fk.
     if pull := pull_to_sources(mix, counts, error_rate, len(labels)):
         labels = labels.lerp(balanced(labels, counts / counts.sum()), pull)
         assumed = mix.lerp(counts / counts.sum(), pull)
-    return Plan(labels, assumed @ per_class, mix)
+    return Plan(labels, logit_offsets(labels, counts), assumed @ per_class, mix)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 RIDGE = 100.0  # Times the part of the target's sketch that no mix explains.
 SAME_MIX, OTHER_MIX = 0.4, 0.7  # Gaps between two mixes, in units of the classifier's expected error rate.
-RARE = 0.4  # Of an equal share.
+RARE, SMALLEST_SHARE = 0.4, 0.02  # Of an equal share.
 ROWS_PER_CLASS = 15  # With fewer, even a target drawn from the sources' mix is far from it.
 
 
@@ -39,6 +39,19 @@ def _fit_shares(columns: np.ndarray, wanted: np.ndarray, total: float) -> np.nda
     return shares * total / shares.sum()
 
 
+def has_rare_class(counts: Tensor) -> bool:
+    return bool(counts.min() * len(counts) <= RARE * counts.sum())
+
+
+def logit_offsets(labels: Tensor, counts: Tensor) -> Tensor:
+    """What to add to the logits in training, so that the model need not learn the pseudo-labels' shares.
+
+    Learning them favours large classes: good for accuracy, bad for balanced accuracy. Half of them serves both. But
+    where the sources' ``counts`` show a rare class, finding it is the task, and the shares are kept out altogether.
+    """
+    return (labels.mean(0) + SMALLEST_SHARE / len(counts)).log() * (1.0 if has_rare_class(counts) else 0.5)
+
+
 def pull_to_sources(mix: Tensor, counts: Tensor, error_rate: float, rows: int) -> float:
     """How far, from 0 to 1, to assume that the target has the sources' mix after all.
 
@@ -47,7 +60,7 @@ def pull_to_sources(mix: Tensor, counts: Tensor, error_rate: float, rows: int) -
     treats all classes alike rightly predicts it more often than it occurs.
     """
     classes = len(mix)
-    if counts.min() * classes <= RARE * counts.sum():
+    if has_rare_class(counts):
         return 0.0
     gap = (mix - counts / counts.sum()).abs().sum() / 2
     sameness = ((OTHER_MIX - gap / max(error_rate, 1e-6)) / (OTHER_MIX - SAME_MIX)).clamp(0, 1)
@@ -56,7 +69,7 @@ def pull_to_sources(mix: Tensor, counts: Tensor, error_rate: float, rows: int) -
 
 def balanced(labels: Tensor, mix: Tensor) -> Tensor:
     """Soft labels with one factor for each class, found by damped Sinkhorn steps, so that their mean is ``mix``."""
-    logits, floor = labels.clamp(min=1e-8).log(), 0.02 / len(mix)
+    logits, floor = labels.clamp(min=1e-8).log(), SMALLEST_SHARE / len(mix)
     for _ in range(30):
         logits += ((mix + floor) / (logits.softmax(1).mean(0) + floor)).log() / 2
     return logits.softmax(1)

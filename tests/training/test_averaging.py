@@ -1,6 +1,7 @@
 import copy
 from itertools import permutations
 
+import pytest
 import torch
 from torch import nn
 
@@ -42,16 +43,24 @@ def reply_with(server, value, rows):
 
 
 def test_arrival_order_does_not_change_a_bit():
-    server, _ = federation()
+    server, _ = federation(local_steps=10)
     results = set()
     for order in permutations({"a": 1e20, "b": 1.0, "c": -1e20}.items()):
         server.aggregate({name: reply_with(server, value, 10) for name, value in order})
         results.add(server.model.classifier.bias[0].item())
     assert len(results) == 1
+    assert server.versions["classifier"] == 7
+
+
+def test_the_last_average_stands_in_for_a_silent_source():
+    server, _ = federation(local_steps=10)
+    server.aggregate({name: reply_with(server, 10.0, 10) for name in "ab"})
+    server.aggregate({"a": reply_with(server, 0.0, 10)})
+    assert server.model.classifier.bias.tolist() == pytest.approx([2.0] * 3)
 
 
 def test_a_round_without_rows_leaves_the_model_and_warns(caplog):
-    server, _ = federation()
+    server, _ = federation(local_steps=10)
     before = copy.deepcopy(server.model)
     server.aggregate({name: reply_with(server, 5.0, 0) for name in "ab"})
     assert same_weights(before, server.model)

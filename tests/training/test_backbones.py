@@ -61,3 +61,12 @@ def test_features_are_computed_once_and_read_back_in_order(tmp_path):
 def test_an_unknown_backbone_is_named(name):
     with pytest.raises(ValueError, match=f"Unknown backbone '{name}'"):
         backbones.image_size(name)
+
+
+def test_jitter_moves_each_image_in_its_own_way_and_only_when_asked():
+    images = stripes(1, seed=0)[0].float().expand(2, -1, -1, -1)
+    jitter = backbones.Jitter()
+    assert torch.equal(jitter(images), images)
+    torch.testing.assert_close(jitter(images, 1e-9), images, atol=0.01, rtol=0)
+    first, second = jitter(images, 0.2)
+    assert (first - second).abs().mean() > 10

@@ -71,6 +71,29 @@ def test_missing_clients_end_the_run_by_name_and_it_can_resume(absent, message):
     assert server.summary()["rounds"] == 12
 
 
+@pytest.mark.parametrize("lost", [False, True])
+def test_steps_are_carried_over_only_if_their_reply_was_lost(lost):
+    server, engine = federation(method="source-only", local_steps=10)
+    client, start = engine.clients["a"], server.model.classifier.bias.detach().clone()
+
+    def exchange(requests):
+        replies = engine(requests)
+        return {name: data for name, data in replies.items() if not (lost and name == "a" and client.feed.position)}
+
+    next(train(server, exchange))
+    steps = client.model.classifier.bias.detach() - start
+    assert steps.abs().max() > 1e-3
+    client.learner.train = lambda *_: (None, [])
+    client.handle(server.requests("train", ["a"])["a"])
+    torch.testing.assert_close(client.model.classifier.bias, server.model.classifier.bias + lost * steps)
+
+
+def test_a_target_that_adapts_alone_makes_up_for_missed_rounds():
+    server, engine = federation(rounds=10, warmup=0.2)
+    list(train(server, without(engine, lambda: ["target"] * (server.round in (4, 5, 7)))))
+    assert engine.clients["target"].feed.position == 8 * server.config.local_steps
+
+
 def test_losing_half_of_the_messages_loses_rounds_but_not_the_model():
     result = fit(clients(), message_loss=0.5, rounds=40)
     asked = sum(2 if record["phase"] == "warm-up" else 1 for record in result.history)

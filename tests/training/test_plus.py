@@ -2,7 +2,7 @@ import pytest
 import torch
 from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 
-from fedrf.plus.class_mix import estimate_mix, pull_to_sources
+from fedrf.plus.class_mix import estimate_mix, logit_offsets, pull_to_sources
 from fedrf.plus.neighbours import propagate
 from fedrf.scoring import add_to_tally, empty_tally, scores_of
 from tests.training.federations import blobs, clients, fit
@@ -46,6 +46,19 @@ def test_a_rare_class_in_unscaled_columns_is_found_and_scored_on_held_out_rows()
     assert summary["target_mix"][1] == pytest.approx(0.05, abs=0.04)
     assert summary["holdout"]["rows"] == pytest.approx(400, abs=4)
     assert summary["holdout"]["auroc"] > 0.9
+
+
+def test_a_rare_class_that_overlaps_the_common_one_is_not_trained_away():
+    data = clients(600, shares=(19, 1), spread=1.8)
+    plain, plus = (fit(data, method=name, **LONGER).summary["target_scores"] for name in ("source-only", "fedrf-plus"))
+    assert plus["confusion"][1][1] >= plain["confusion"][1][1] > 0
+
+
+def test_the_pseudo_labels_shares_are_kept_out_by_half_or_for_a_rare_class_wholly():
+    labels = torch.eye(2)[[0] * 8 + [1] * 2]
+    ratio = torch.tensor([0.21 / 0.81]).log()
+    torch.testing.assert_close(logit_offsets(labels, torch.tensor([500, 500])).diff(), ratio / 2)
+    torch.testing.assert_close(logit_offsets(labels, torch.tensor([950, 50])).diff(), ratio)
 
 
 def test_a_class_too_small_to_sketch_and_missing_from_a_source_is_predicted():

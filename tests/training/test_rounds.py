@@ -103,3 +103,12 @@ def test_clients_smaller_than_a_batch_or_one_row_larger_train(method, rows, targ
 def test_a_bad_setting_is_named(setting):
     with pytest.raises(ValueError, match=next(iter(setting))):
         Config(**setting)
+
+
+def test_each_client_and_each_seed_has_noise_of_its_own():
+    def noise(name, seed):
+        with federation(seed=seed)[1].clients[name]._own_randomness():
+            return torch.rand(()).item()
+
+    assert noise("a", 0) == noise("a", 0)
+    assert len({noise(name, seed) for name in "ab" for seed in (0, 1)}) == 4
