@@ -2,7 +2,9 @@
 #include <omp.h>
 
 #include <algorithm>
+#include <chrono>
 #include <cstdio>
+#include <thread>
 
 #include "cpu/vector.h"
 
@@ -11,9 +13,11 @@ using namespace fedrf::cpu;
 volatile float unknown = 0.5f;
 
 int main() {
-  constexpr int kChains = 12, kSteps = 10'000'000;
+  constexpr int kChains = 12, kSteps = 4'000'000;
   double best = 0;
-  for (int repeat = 0; repeat < 10; ++repeat) {
+  for (int repeat = 0; repeat < 30; ++repeat) {
+    // Two threads can land on one core and stay there. After a pause they are placed anew.
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
     const double start = omp_get_wtime();
 #pragma omp parallel
     {
