@@ -154,7 +154,7 @@ def test_chunks_and_partly_kept_phases_give_the_same_result(backend, device, mon
 
 
 @pytest.mark.parametrize("threads", [2, 3, 7])
-@pytest.mark.parametrize(("n", "dim"), [(30, 500), (130, 400), (2000, 20)])
+@pytest.mark.parametrize(("n", "dim"), [(30, 500), (130, 400), (2000, 20), (6500, 5), (15_001, 3), (4300, 130)])
 def test_any_number_of_threads(threads, n, dim):
     tensors = inputs(n, dim, 300, (2,), "cpu")
     expected, before = in_float64(plain, *tensors), torch.get_num_threads()
