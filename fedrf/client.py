@@ -119,7 +119,9 @@ class Client:
 
     def _train(self, request: Request) -> dict[str, Any]:
         peer = None if request.sketch is None or request.counts is None else Sketches(request.sketch, request.counts)
-        steps = self.schedule.steps(request.round, self.feed.position)
+        # A deep network needs every step. A linear one would only fit its own rows more closely.
+        eager = self.model.from_scratch and not self.is_target
+        steps = self.schedule.steps(request.round, self.feed.position, eager=eager)
         loss, seen = self.learner.train(peer, self.schedule.learning_rate(request.round), steps)
         found = self._sketch(seen) if self.schedule.adapts(request.round) else {}
         return found | {"weights": self.model.weights(p for p in request.wanted if p in self.versions), "loss": loss}

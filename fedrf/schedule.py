@@ -51,13 +51,17 @@ class Schedule:
         interval = self.config.classifier_interval if self.config.protocol == "III" else 1
         return (done - self.warmup_rounds) % interval == 0 or done == self.config.rounds
 
-    def steps(self, round_index: int, taken: int) -> int:
-        """A client's steps in this round. A target that adapts alone makes up for the rounds that it missed."""
+    def steps(self, round_index: int, taken: int, *, eager: bool) -> int:
+        """The steps of a client that has ``taken`` some. An ``eager`` source makes up for the rounds that it missed.
+
+        So does a target that adapts alone. Under II and III a source is meant to sit rounds out.
+        """
         steps = self.config.local_steps
-        if not self.sources_rest(round_index):
-            return steps
-        behind = (round_index - self.warmup_rounds) * steps - taken
-        return steps + min(max(behind, 0), MOST_MADE_UP * steps)
+        if self.sources_rest(round_index):
+            due = (round_index - self.warmup_rounds) * steps
+        else:
+            due = round_index * steps if eager and self.config.protocol == "I" else 0
+        return steps + min(max(due - taken, 0), MOST_MADE_UP * steps)
 
     def learning_rate(self, round_index: int) -> float:
         """Constant for half of each phase, then falling to zero, so that the last round needs no picking."""

@@ -88,10 +88,14 @@ def test_steps_are_carried_over_only_if_their_reply_was_lost(lost):
     torch.testing.assert_close(client.model.classifier.bias, server.model.classifier.bias + lost * steps)
 
 
-def test_a_target_that_adapts_alone_makes_up_for_missed_rounds():
-    server, engine = federation(rounds=10, warmup=0.2)
-    list(train(server, without(engine, lambda: ["target"] * (server.round in (4, 5, 7)))))
-    assert engine.clients["target"].feed.position == 8 * server.config.local_steps
+@pytest.mark.parametrize(
+    ("name", "method", "columns", "rounds"),
+    [("target", "fedrf-plus", 6, 8), ("a", "source-only", 6, 10), ("a", "source-only", 300, 7)],
+)
+def test_missed_rounds_are_made_up_by_a_deep_source_and_by_a_target_that_adapts_alone(name, method, columns, rounds):
+    server, engine = federation(clients(columns=columns), method=method, rounds=10, warmup=0.2)
+    list(train(server, without(engine, lambda: [name] * (server.round in (4, 5, 7)))))
+    assert engine.clients[name].feed.position == rounds * server.config.local_steps
 
 
 def test_losing_half_of_the_messages_loses_rounds_but_not_the_model():
