@@ -10,7 +10,7 @@ from bench.tables.data import FOLDERS, IMAGES
 from bench.tables.federation import WarmUps
 from bench.tables.images import run_on_images
 from bench.tables.plan import PARTS, planned_runs
-from bench.tables.runs import perform, record, unfinished
+from bench.tables.runs import append_row, perform, unfinished
 
 RESULTS = Path(__file__).parents[1] / "results"
 DOCS = Path(__file__).parents[2] / "docs"
@@ -33,7 +33,7 @@ def main(arguments: list[str] | None = None) -> None:
         for _, sharing in groupby(runs, lambda run: (run.data, run.target, run.seed)):
             saved: WarmUps = {}
             for run in sharing:
-                record(run, outcome := perform(run, options.data, saved), results)
+                append_row(run._asdict() | (outcome := perform(run, options.data, saved)), results)
                 print(*run, outcome["accuracy"], flush=True)
         if "images" in options.parts and (options.data / IMAGES).is_dir():
             run_on_images(options.data, options.results / "tables_images.csv")

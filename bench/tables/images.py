@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 from bench.tables.data import IMAGES
+from bench.tables.runs import append_row
 
 TARGET = "caltech"
 BACKBONE = "timm/resnet18.a1_in1k"
@@ -15,17 +16,18 @@ BACKBONE = "timm/resnet18.a1_in1k"
 FLAGS = ["--finetune", "--rounds", "8", "--local-steps", "5", "--batch-size", "32"]
 
 
-def run_on_images(root: Path, results: Path) -> None:
-    if results.exists():
-        return
+def _run(root: Path, method: str) -> dict[str, object]:
     with tempfile.TemporaryDirectory() as scratch:
         out = Path(scratch) / "run"
         command = ["train", str(root / IMAGES), "--target", TARGET, "--out", str(out), "--backbone", BACKBONE, *FLAGS]
-        subprocess.run([sys.executable, "-m", "fedrf", *command], check=True)
+        subprocess.run([sys.executable, "-m", "fedrf", *command, "--method", method], check=True)
         result = json.loads((out / "result.json").read_text())
-    row = {"target": TARGET, "backbone": BACKBONE, "flags": " ".join(FLAGS), "method": result["method"]}
-    row |= {"accuracy": round(result["target_accuracy"], 2), **result["traffic"]}
-    with results.open("w", newline="") as file:
-        writer = csv.DictWriter(file, list(row), lineterminator="\n")
-        writer.writeheader()
-        writer.writerow(row)
+    row = {"target": TARGET, "backbone": BACKBONE, "flags": " ".join(FLAGS), "method": method}
+    return row | {"accuracy": round(result["target_accuracy"], 2), **result["traffic"]}
+
+
+def run_on_images(root: Path, results: Path) -> None:
+    done = [row["method"] for row in csv.DictReader(results.read_text().splitlines())] if results.exists() else []
+    for method in ("source-only", "fedrf-plus"):
+        if method not in done:
+            append_row(_run(root, method), results)

@@ -65,11 +65,11 @@ def unfinished(runs: Iterable[Run], results: Path) -> list[Run]:
     return [run for run in dict.fromkeys(runs) if tuple(map(str, run)) not in done]
 
 
-def record(run: Run, outcome: dict[str, Any], results: Path) -> None:
-    """Append one line, so that an interrupted benchmark loses one run at most."""
+def append_row(row: dict[str, Any], results: Path) -> None:
+    """A line at a time, so that an interrupted benchmark loses one run at most."""
     results.parent.mkdir(parents=True, exist_ok=True)
     with results.open("a", newline="") as file:
-        writer = csv.DictWriter(file, [*Run._fields, *outcome], lineterminator="\n")
+        writer = csv.DictWriter(file, list(row), lineterminator="\n")
         if file.tell() == 0:
             writer.writeheader()
-        writer.writerow(run._asdict() | outcome)
+        writer.writerow(row)
