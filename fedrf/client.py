@@ -139,6 +139,7 @@ class Client:
             before, after = self.before_and_after()
             found["mix"] = self.learner.memory.get("mix")
             assert before.y is not None
+            assert after.y is not None
             found["changed"] = (before.y != after.y).float().mean()
         if not self.is_target and self.config.holdout:
             found["tally"] = empty_tally(self.task.num_classes)
