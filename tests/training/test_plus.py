@@ -48,10 +48,15 @@ def test_a_rare_class_in_unscaled_columns_is_found_and_scored_on_held_out_rows()
     assert summary["holdout"]["auroc"] > 0.9
 
 
-def test_a_rare_class_that_overlaps_the_common_one_is_not_trained_away():
-    data = clients(600, shares=(19, 1), spread=1.8)
-    plain, plus = (fit(data, method=name, **LONGER).summary["target_scores"] for name in ("source-only", "fedrf-plus"))
-    assert plus["confusion"][1][1] >= plain["confusion"][1][1] > 0
+def test_the_offsets_keep_a_rare_class_from_being_trained_away(monkeypatch):
+    data = clients(400, shares=(19, 1), spread=1.8) | {"target": blobs(1500, seed=2, shares=(19, 1), spread=1.8)}
+
+    def rare_rows_found():
+        return fit(data, **LONGER).summary["target_scores"]["confusion"][1][1]
+
+    found = rare_rows_found()
+    monkeypatch.setattr("fedrf.plus.logit_offsets", lambda labels, counts: torch.zeros(2))
+    assert found > 1.1 * rare_rows_found()
 
 
 def test_the_pseudo_labels_shares_are_kept_out_by_half_or_for_a_rare_class_wholly():
