@@ -56,7 +56,7 @@ def test_a_file_holds_everything(features, tmp_path):
 
 
 def test_a_file_of_format_version_1_opens():
-    loaded = fk.Sketch.load(Path(__file__).with_name("format1.sketch"))
+    loaded = fk.Sketch.load(Path(__file__).parent / "release/small.sketch")
     expected = fk.Sketch(fk.RandomFeatures(2, bandwidth=1.5, num_frequencies=4)).update(torch.arange(6.0).view(3, 2))
     assert (loaded.count, loaded.metadata) == (3, {"note": "kept"})
     assert loaded.distance(expected) < 1e-12
