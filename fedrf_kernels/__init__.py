@@ -7,17 +7,17 @@
 torch.Size([200, 8])
 """
 
-from . import compat
-from ._backends import backend_info
-from ._exact import mmd
-from ._features import RandomFeatures
-from ._loss import RFMMDLoss, rf_mmd
-from ._pool import median_bandwidth
-from ._scratch import set_scratch_limit
-from ._sketch import sketch
-from ._stream import Sketch
-from ._suggest import suggest_num_frequencies
-from ._two_sample import two_sample_test
+from . import _released, compat  # noqa: F401
+from ._features.random_features import RandomFeatures
+from ._losses.exact import mmd
+from ._losses.pool import median_bandwidth
+from ._losses.random import RFMMDLoss, rf_mmd
+from ._runtime.backends import backend_info
+from ._runtime.scratch import set_scratch_limit
+from ._sketch.function import sketch
+from ._statistics.stream import Sketch
+from ._statistics.suggest import suggest_num_frequencies
+from ._statistics.two_sample import two_sample_test
 
 __all__ = [
     "RFMMDLoss",

@@ -12,15 +12,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ._advice import BandwidthWatch
-from ._bandwidth import Given, parse_bandwidth
-from ._checks import check_count, check_tensor
-from ._exact import exact_mmd, pair_form
-from ._frequencies import Frequencies
-from ._loss import random_feature_mmd, side_sums
-from ._modes import result_dtype, widest_dtype
-from ._pair import Pair, check_samples, make_pair, weight_column, weight_sums
-from ._ranks import Ranks
+from ._features.bandwidth import Given, parse_bandwidth
+from ._features.frequencies import Frequencies
+from ._losses.advice import BandwidthWatch
+from ._losses.exact import exact_mmd, pair_form
+from ._losses.pair import Pair, check_samples, make_pair, weight_column, weight_sums
+from ._losses.random import random_feature_mmd, side_sums
+from ._losses.ranks import Ranks
+from ._runtime.checks import check_count, check_tensor
+from ._runtime.modes import result_dtype, widest_dtype
 
 __all__ = ["GaussianKernel", "LMMDLoss", "MMDLoss", "MultipleKernelMaximumMeanDiscrepancy", "SamplesLoss"]
 

@@ -21,7 +21,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from fedrf_kernels._ops import phase_dtype
+from fedrf_kernels._sketch.operator import phase_dtype
 from fedrf_kernels._triton import configs, exact, launch
 
 from .variants import Variant, exact_variants, sketch_variants

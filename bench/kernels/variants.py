@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fedrf_kernels._kernels import KERNELS
+from fedrf_kernels._features.kernels import KERNELS
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 DIMS = (13, 32, 64, 100, 256, 600)  # One for each padded width that has tiles of its own.

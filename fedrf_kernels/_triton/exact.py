@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._scratch import working_bytes
+from .._runtime.scratch import working_bytes
 from . import launch
 
 _TILE = 64

@@ -8,9 +8,9 @@ import torch
 import triton
 from torch import Tensor
 
-from .._ops import ROW_ALIGNMENT
-from .._reference import clean_rows, normaliser
-from .._scratch import working_bytes
+from .._runtime.scratch import working_bytes
+from .._sketch.operator import ROW_ALIGNMENT
+from .._sketch.reference import clean_rows, normaliser
 from . import configs
 from .backward import fused_kernel, slopes_kernel, weights_kernel
 from .forward import sketch_kernel

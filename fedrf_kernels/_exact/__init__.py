@@ -1,0 +1,1 @@
+"""The exact quadratic form ℓᵀKℓ as an operator."""

@@ -1,0 +1,56 @@
+"""The forms that a bandwidth takes, and how it scales the frequencies."""
+
+import math
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._runtime.modes import readable
+
+Bandwidth: TypeAlias = float | Sequence[float] | Tensor | str
+Given: TypeAlias = float | tuple[float, ...] | Tensor
+
+
+def parse_bandwidth(bandwidth: Bandwidth) -> Given | str:
+    """A float, a tuple of floats, the caller's own tensor, or ``"median"``."""
+    if isinstance(bandwidth, str) and bandwidth == "median":
+        return bandwidth
+    if isinstance(bandwidth, Tensor):
+        if bandwidth.ndim > 1 or bandwidth.numel() == 0 or bandwidth.is_complex():
+            raise ValueError(f"A bandwidth tensor must be a real scalar or vector; got shape {tuple(bandwidth.shape)}.")
+        # Kernels depend on σ² alone, so a learned bandwidth may cross zero.
+        if not bandwidth.requires_grad and readable(bandwidth):
+            parse_bandwidth(bandwidth.tolist())
+        return bandwidth
+    given = bandwidth.tolist() if isinstance(bandwidth, np.ndarray) else bandwidth
+    values: Sequence[Any] = given if isinstance(given, list | tuple) else [given]
+    if not values or not all(
+        isinstance(v, Real) and not isinstance(v, bool) and 0 < float(v) < math.inf for v in values
+    ):
+        raise ValueError(
+            f'bandwidth must be a positive number, a list of them, a tensor or "median"; got {bandwidth!r}.'
+        )
+    return tuple(float(v) for v in values) if isinstance(given, list | tuple) else float(values[0])
+
+
+def as_vector(bandwidth: Given, dtype: torch.dtype, device: torch.device) -> Tensor:
+    if isinstance(bandwidth, Tensor):
+        return bandwidth.to(device, dtype).reshape(-1)
+    values = bandwidth if isinstance(bandwidth, tuple) else (bandwidth,)
+    # Filled on the device: a copy from the host would wait for it, and cannot be captured in a CUDA graph.
+    return torch.stack([torch.full((), value, dtype=dtype, device=device) for value in values])
+
+
+def frequency_scale(tail: Tensor, bandwidth: Given, dtype: torch.dtype) -> Tensor:
+    """The scale of each frequency. Several bandwidths take the frequencies in turn, which averages their kernels."""
+    if isinstance(bandwidth, float):
+        return tail.to(dtype) / bandwidth
+    sigmas = as_vector(bandwidth, dtype, tail.device)
+    count, kinds = tail.shape[0], sigmas.shape[0]
+    if kinds > count:
+        raise ValueError(f"{kinds} bandwidths need at least as many frequencies, but num_frequencies is {count}.")
+    return tail.to(dtype) / (sigmas if kinds == 1 else sigmas.repeat((count + kinds - 1) // kinds)[:count])

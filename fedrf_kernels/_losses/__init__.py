@@ -1,0 +1,1 @@
+"""The losses, and what they share: weights, classes, the median and ranks."""

@@ -1,0 +1,84 @@
+"""Warnings about settings that give a useless loss. None waits for the device or breaks a compiled graph."""
+
+import functools
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._features.bandwidth import Given, as_vector
+from .._runtime.modes import constant_when_compiled, eager
+from .pair import Pair
+from .pool import median_distance, sample_rows
+
+# The median distance over σ. Beyond the first, nearly all of the kernel's values are 0; below the second, 1.
+_TOO_NARROW, _TOO_WIDE = 200.0, 1 / 50
+_ROWS = 32
+_EVERY = 128  # Calls between looks, as features drift in training.
+
+
+class BandwidthWatch:
+    """Compares a given bandwidth with the data's distances, and reads the answer on a later call."""
+
+    def __init__(self) -> None:
+        self._calls = 0
+        self._warned = False
+        self._pending: tuple[Tensor, torch.cuda.Event | None] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BandwidthWatch, ()  # CUDA events cannot be copied.
+
+    def observe(self, pair: Pair, bandwidth: Given) -> None:
+        device = pair.x.device
+        if device.type not in ("cpu", "cuda") or not eager(device) or self._warned:
+            return
+        if self._pending is not None and (self._pending[1] is None or self._pending[1].query()):
+            figures, self._pending = self._pending[0], None
+            self._judge(*figures.tolist())
+        if self._calls % _EVERY == 0:
+            # Nothing here may be saved for backward: a checkpointed call runs twice, and must save the same.
+            with torch.no_grad():
+                distance = median_distance(sample_rows(pair, _ROWS))
+                figures = torch.cat([distance[None], as_vector(bandwidth, distance.dtype, device).abs()])
+            host = figures.to("cpu", non_blocking=True)
+            self._pending = host, torch.cuda.current_stream(device).record_event() if figures.is_cuda else None
+        self._calls += 1
+
+    def _judge(self, distance: float, *sigmas: float) -> None:
+        narrow = all(distance > _TOO_NARROW * sigma for sigma in sigmas)
+        if narrow or all(distance < _TOO_WIDE * sigma for sigma in sigmas):
+            self._warned = True
+            warnings.warn(
+                f"fedrf: the bandwidth {', '.join(f'{sigma:.3g}' for sigma in sigmas)} is too "
+                f"{'small' if narrow else 'large'} for data whose median distance is {distance:.3g}, so the loss can "
+                f'hardly tell samples apart. Try bandwidth={distance:.3g}, or "median".',
+                stacklevel=5,
+            )
+
+
+@functools.lru_cache(maxsize=64)
+def _shared_watch(*key: object) -> BandwidthWatch:
+    return BandwidthWatch()
+
+
+def watch_call(function: str, pair: Pair, bandwidth: Given) -> None:
+    """For functions, which have no state: calls with the same bandwidth and width count as one series."""
+    if eager(pair.x.device):
+        key = None if isinstance(bandwidth, Tensor) else bandwidth
+        _shared_watch(function, key, pair.x.shape[1]).observe(pair, bandwidth)
+
+
+@functools.cache
+def _warn_of_laplacian_once() -> None:
+    warnings.warn(
+        "fedrf: with the Laplacian kernel, the random-feature MMD converges but its gradient does not, since "
+        'the frequencies have no mean. Train with the exact fk.mmd, or with kernel="matern32".',
+        stacklevel=5,
+    )
+
+
+@constant_when_compiled
+def warn_of_laplacian_gradient() -> bool:
+    _warn_of_laplacian_once()
+    return True

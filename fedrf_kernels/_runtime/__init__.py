@@ -1,0 +1,1 @@
+"""Back ends, PyTorch's modes, scratch memory and checks of arguments."""

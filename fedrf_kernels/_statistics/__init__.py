@@ -1,0 +1,1 @@
+"""What is computed without a gradient: tests, streams and advice on N."""

@@ -1,0 +1,237 @@
+"""A sketch that grows batch by batch, merges with others and lives in a file."""
+
+import copy
+import json
+import math
+import os
+import uuid
+from pathlib import Path
+from typing import Self
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from .._features.kernels import KERNELS
+from .._features.random_features import RandomFeatures
+from .._losses import pool
+from .._losses.pair import Pair, weight_column, weight_sums
+from .._runtime.checks import check_finite
+from .._runtime.modes import widest_dtype
+from .._sketch.function import centered_sketch, to_origin
+from .privacy import add_gaussian_noise
+
+_FORMAT, _FORMAT_VERSION = "fedrf-sketch", 1
+_ROUNDING = 1e-6  # Added to the sensitivity, for what float32 rounding moves besides the replaced row.
+
+
+class Sketch:
+    """The mean feature vector of all rows seen so far: 2N numbers, however many rows.
+
+    Sums are held in float64, so a long stream loses no accuracy. It is not differentiable.
+
+    Args:
+        features: Sketches are comparable only if their features are equal. The sketch keeps a copy.
+
+    Attributes:
+        count: The number of rows of nonzero weight.
+        metadata: The caller's own text, saved with the sketch.
+
+    >>> features = RandomFeatures(4, bandwidth=2.0)
+    >>> reference, today = Sketch(features), Sketch(features)
+    >>> for _ in range(10):
+    ...     _ = reference.update(torch.randn(100, 4))
+    >>> today.update(torch.randn(500, 4) + 1).distance(reference) > 0.1
+    True
+    """
+
+    def __init__(self, features: RandomFeatures) -> None:
+        if not isinstance(features, RandomFeatures):
+            raise TypeError(f"A Sketch needs fk.RandomFeatures, not {type(features).__name__}.")
+        bandwidth = features.bandwidth
+        # Median and learned bandwidths are tensors. The copy's stays one, as a mark that it came from data.
+        frozen = {id(bandwidth): bandwidth.detach().abs().cpu()} if isinstance(bandwidth, Tensor) else {}
+        self.features: RandomFeatures = copy.deepcopy(features, frozen)
+        self.count = 0
+        self.metadata: dict[str, str] = {}
+        self._fingerprint = self.features.fingerprint
+        self._sum = torch.zeros(2 * features.num_frequencies, dtype=torch.float64, device="cpu")
+        self._weight = self._squares = 0.0
+        self._noise = 0.0  # The variance of the noise in each entry of the sum.
+        self._weighted = False
+
+    @property
+    def fingerprint(self) -> str:
+        return self._fingerprint
+
+    @property
+    def mean(self) -> Tensor:
+        """Σℓ with weights that sum to 1, ``(2 * num_frequencies,)``, in float64 on the CPU."""
+        if self.count == 0:
+            raise ValueError("The sketch is empty: it has seen no row of nonzero weight.")
+        return self._sum / self._weight
+
+    @property
+    def noise_variance(self) -> float:
+        """The variance of the privacy noise in each entry of ``mean``; 0 without any."""
+        return self._noise / self._weight**2 if self._noise else 0.0
+
+    @torch.no_grad()
+    def update(self, x: Tensor, weights: Tensor | None = None) -> Self:
+        """Add rows ``(n, dim)``, with optional weights ``(n,)``. A refused batch leaves the sketch as it was."""
+        if self._noise:
+            raise ValueError("This sketch is private, and rows added now would not be. Update the original instead.")
+        if isinstance(x, Tensor) and x.device != self.features.omega.device:
+            self.features.to(x.device)
+        self.features._check(x)
+        column = None if weights is None else weight_column("weights", weights, x)
+        if column is not None and not bool(((column >= 0) & column.isfinite()).all()):
+            raise ValueError("weights must be finite and not negative.")
+        if len(x) == 0:
+            return self
+        omega, scale = self.features.omega, self.features._scale(widest_dtype(x.device))
+        center = pool.center(Pair(x, x, column, column))
+        batch = to_origin(centered_sketch(x, omega, column, scale, center), omega, scale, center)[0].cpu().double()
+        if not batch.isfinite().all():
+            check_finite("x", x if column is None else x.where(column != 0, 0))
+            raise ValueError(f"x is too large for {x.dtype} at this bandwidth: its phases overflow.")
+        weight, squares = weight_sums(x, column)[0].tolist()
+        self._sum = self._sum + (batch * len(x) if column is None else batch)
+        self._weight += weight
+        self._squares += squares
+        self.count += len(x) if column is None else int(column.count_nonzero())
+        self._weighted |= column is not None
+        return self
+
+    def merge(self, other: "Sketch") -> "Sketch":
+        """A new sketch of the rows of both, with this one's metadata."""
+        self._check_comparable(other, "merged")
+        if self.count and other.count and bool(self._noise) != bool(other._noise):
+            raise ValueError("A private sketch cannot be merged with a plain one, whose rows it would not protect.")
+        merged = self._copy()
+        merged._sum = self._sum + other._sum
+        merged._weight += other._weight
+        merged._squares += other._squares
+        merged._noise += other._noise
+        merged._weighted |= other._weighted
+        merged.count += other.count
+        return merged
+
+    def distance(self, other: "Sketch", *, unbiased: bool = False) -> float:
+        """The squared random-feature MMD between the two data sets, less what privacy noise adds on average.
+
+        It may be negative if ``unbiased`` is set or a sketch is private.
+        """
+        self._check_comparable(other, "compared")
+        noises = [len(side._sum) * side.noise_variance for side in (self, other)]
+        same_noise = torch.equal(self.mean, other.mean)
+        value = 0.0 if same_noise else float((self.mean - other.mean).square().sum()) - sum(noises)
+        if unbiased:
+            for side, noise in zip((self, other), noises, strict=True):
+                q = side._squares / side._weight**2
+                if side.count < 2 or q >= 1:
+                    raise ValueError("unbiased=True needs at least 2 rows of nonzero weight in each sketch.")
+                value -= q / (1 - q) * (1 - float(side.mean.square().sum()) + noise)
+        return value
+
+    def privatize(self, *, epsilon: float, delta: float) -> "Sketch":
+        """A new, (ε, δ)-differentially private sketch. Needs the extra ``[privacy]``.
+
+        It protects the replacement of one row. The row count and ``metadata`` are released as they
+        are. Features, bandwidth and any scaling of the rows must have been fixed without looking at
+        the data. Each call draws new noise and spends ε and δ again.
+        """
+        if isinstance(self.features.bandwidth, Tensor):
+            raise ValueError(
+                "The bandwidth is a tensor, as median and learned ones are, and one taken from the private data "
+                "would void the guarantee. Use features whose bandwidth is a number chosen without that data."
+            )
+        if self._weighted:
+            raise ValueError("A private sketch needs equal weights: one weighted row could move it by any amount.")
+        if self._noise:
+            raise ValueError("This sketch is private already.")
+        # Features have norm 1, so replacing one of n rows moves their mean by at most 2/n.
+        mean, variance = add_gaussian_noise(self.mean, 2 / self.count + _ROUNDING, epsilon, delta)
+        private = self._copy()
+        private._sum, private._noise = mean * self._weight, variance * self._weight**2
+        return private
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a safetensors file that holds the features too. An existing file is replaced whole or not at all."""
+        if not all(isinstance(text, str) for item in self.metadata.items() for text in item):
+            raise TypeError("The keys and values of a sketch's metadata must be strings.")
+        tensors = {f"features.{key}": value.cpu().contiguous() for key, value in self.features.state_dict().items()}
+        totals = [self._weight, self._squares, self._noise]
+        tensors |= {"sum": self._sum, "totals": torch.tensor(totals, dtype=torch.float64, device="cpu")}
+        details = {
+            "count": self.count,
+            "weighted": self._weighted,
+            "bandwidth_from_data": isinstance(self.features.bandwidth, Tensor),
+            "metadata": self.metadata,
+        }
+        header = {"format": _FORMAT, "format_version": str(_FORMAT_VERSION), "fingerprint": self._fingerprint}
+        content = safetensors.torch.save(tensors, header | {"details": json.dumps(details)})
+        partial = Path(path).with_name(f".{uuid.uuid4().hex}.partial")
+        try:
+            with partial.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        except OSError as error:
+            partial.unlink(missing_ok=True)
+            raise OSError(error.errno, error.strerror, os.fspath(path)) from error
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read what :meth:`save` wrote. Nothing is unpickled."""
+        try:
+            with safetensors.safe_open(os.fspath(path), "pt") as file:
+                header = file.metadata() or {}
+                if header.get("format") != _FORMAT:
+                    raise ValueError("it holds other tensors")
+                if header["format_version"] != str(_FORMAT_VERSION):
+                    raise ValueError(f"it has format version {header['format_version']}, so upgrade fedrf")
+                return cls._restore(header, {key: file.get_tensor(key).clone() for key in file.keys()})  # noqa: SIM118
+        except (safetensors.SafetensorError, ValueError, LookupError, TypeError, RuntimeError) as error:
+            raise ValueError(f"{os.fspath(path)} cannot be read as a fedrf sketch: {error}.") from error
+
+    @classmethod
+    def _restore(cls, header: dict[str, str], tensors: dict[str, Tensor]) -> Self:
+        details = json.loads(header["details"])
+        state = {key.removeprefix("features."): value for key, value in tensors.items() if key.startswith("features.")}
+        count, dim = {key.split("_")[0]: value for key, value in state.items()}["omega"].shape
+        features = RandomFeatures(dim, bandwidth=1.0, num_frequencies=count, kernel=list(KERNELS)[state["recipe"][2]])
+        features.load_state_dict(state)
+        if details["bandwidth_from_data"]:
+            features.bandwidth = state["bandwidth"]
+        sketch = cls(features)
+        if sketch._fingerprint != header["fingerprint"]:
+            raise ValueError("its frequencies do not match their fingerprint")
+        sketch._weight, sketch._squares, sketch._noise = totals = tensors["totals"].tolist()
+        sketch.count, sketch._weighted = int(details["count"]), bool(details["weighted"])
+        sound = all(0 <= total < math.inf for total in [*totals, sketch.count]) and (sketch.count > 0) == (
+            totals[0] > 0
+        )
+        if not sound or tensors["sum"].shape != sketch._sum.shape or not tensors["sum"].isfinite().all():
+            raise ValueError("its sums are damaged")
+        sketch._sum, sketch.metadata = tensors["sum"].double(), dict(details["metadata"])
+        return sketch
+
+    def __repr__(self) -> str:
+        return f"Sketch({self.features!r}, count={self.count})"
+
+    def _copy(self) -> "Sketch":
+        duplicate = copy.copy(self)
+        duplicate.metadata = dict(self.metadata)
+        return duplicate
+
+    def _check_comparable(self, other: "Sketch", verb: str) -> None:
+        if not isinstance(other, Sketch):
+            raise TypeError(f"A Sketch can be {verb} only with another, not with {type(other).__name__}.")
+        if self._fingerprint != other._fingerprint:
+            raise ValueError(
+                f"Sketches made with different frequencies cannot be {verb}: {self.features!r} has fingerprint "
+                f"{self._fingerprint}, and {other.features!r} has {other._fingerprint}. Use the same features and seed."
+            )
