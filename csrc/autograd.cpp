@@ -1,5 +1,5 @@
 // The gradient of fedrf::sketch for every device. It only saves the inputs and calls the forward and backward
-// operators, whose schemas and kernels fedrf_kernels/_ops.py registers.
+// operators, whose schemas and kernels fedrf_kernels/_sketch/operator.py registers.
 #include "autograd.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>

@@ -5,8 +5,8 @@
 #include <torch/headeronly/version.h>
 
 #include "autograd.h"
-#include "cpu/entry.h"
-#include "cpu/vector.h"
+#include "cpu/operators.h"
+#include "cpu/simd/vector.h"
 
 namespace py = pybind11;
 

@@ -28,7 +28,7 @@ NAME = "fedrf_native"
 _PACKAGE = Path(__file__).resolve().parent
 # A wheel holds the sources inside the package; a checkout holds them beside it.
 SOURCES = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
-INSTRUCTION_SETS = {"AVX512": ["-mavx512f", "-mavx2", "-mfma"], "AVX2": ["-mavx2", "-mfma"]}
+INSTRUCTION_SETS = {"AVX512": ["-mavx512f", "-mavx512dq", "-mavx2", "-mfma"], "AVX2": ["-mavx2", "-mfma"]}
 
 
 class Extension(NamedTuple):

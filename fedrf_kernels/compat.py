@@ -1,7 +1,8 @@
 """Other tools' MMD losses, with their own arguments and conventions.
 
 Each is exact by default. ``num_frequencies=`` makes it linear in the rows through random features;
-then ``seed=`` chooses them, ``resample()`` redraws them and ``process_group=`` spans the global batch.
+then ``sampling=`` and ``seed=`` choose them, ``resample()`` redraws them and ``process_group=``
+spans the global batch.
 """
 
 import math
@@ -13,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ._features.bandwidth import Given, parse_bandwidth
-from ._features.frequencies import Frequencies
+from ._features.frequencies import Frequencies, make_recipe
 from ._losses.advice import BandwidthWatch
 from ._losses.exact import exact_mmd, pair_form
 from ._losses.pair import Pair, check_samples, make_pair, weight_column, weight_sums
@@ -33,13 +34,22 @@ class _DropIn(nn.Module):
     """Like the originals, it adds nothing to a ``state_dict``: the frequencies follow from the seed."""
 
     def __init__(
-        self, kernel: str, num_frequencies: int | None, seed: int, process_group: "dist.ProcessGroup | None"
+        self,
+        kernel: str,
+        num_frequencies: int | None,
+        sampling: str,
+        seed: int,
+        process_group: "dist.ProcessGroup | None",
     ) -> None:
         super().__init__()
         if process_group is not None and num_frequencies is None:
             raise ValueError("process_group needs num_frequencies: the exact MMD needs all rows in one place.")
+        if sampling != "independent" and num_frequencies is None:
+            raise ValueError(f"sampling={sampling!r} needs num_frequencies: the exact MMD has no frequencies.")
         self._kernel = kernel
-        self._frequencies = None if num_frequencies is None else Frequencies(num_frequencies, kernel, seed)
+        self._frequencies = (
+            None if num_frequencies is None else Frequencies(make_recipe(num_frequencies, kernel, sampling, seed))
+        )
         self._ranks = None if process_group is None else Ranks(process_group)
 
     def resample(self) -> None:
@@ -100,6 +110,7 @@ class SamplesLoss(_DropIn):
         backend: str = "auto",
         *,
         num_frequencies: int | None = None,
+        sampling: str = "independent",
         seed: int = 0,
         process_group: "dist.ProcessGroup | None" = None,
     ) -> None:
@@ -110,7 +121,7 @@ class SamplesLoss(_DropIn):
                 _refuse(option, value, "leave it out")
         if backend not in ("auto", "tensorized", "online", "multiscale"):
             _refuse("backend", backend, "leave it out")
-        super().__init__(loss, num_frequencies, seed, process_group)
+        super().__init__(loss, num_frequencies, sampling, seed, process_group)
         self.loss, self.blur = loss, blur
         self._watch = BandwidthWatch()
         self._blur()
@@ -170,6 +181,7 @@ class MMDLoss(_DropIn):
         fix_sigma: float | None = None,
         *,
         num_frequencies: int | None = None,
+        sampling: str = "independent",
         seed: int = 0,
         process_group: "dist.ProcessGroup | None" = None,
         **kwargs: object,
@@ -182,7 +194,7 @@ class MMDLoss(_DropIn):
         check_count("kernel_num", kernel_num)
         if not kernel_mul > 0 or (fix_sigma or 0) < 0:
             raise ValueError(f"kernel_mul and fix_sigma must be positive; got {kernel_mul} and {fix_sigma}.")
-        super().__init__("gaussian", num_frequencies, seed, process_group)
+        super().__init__("gaussian", num_frequencies, sampling, seed, process_group)
         self.kernel_type, self.kernel_mul, self.kernel_num, self.fix_sigma = (
             kernel_type,
             kernel_mul,
@@ -283,6 +295,7 @@ class MultipleKernelMaximumMeanDiscrepancy(_DropIn):
         linear: bool = False,
         *,
         num_frequencies: int | None = None,
+        sampling: str = "independent",
         seed: int = 0,
         process_group: "dist.ProcessGroup | None" = None,
     ) -> None:
@@ -291,7 +304,7 @@ class MultipleKernelMaximumMeanDiscrepancy(_DropIn):
         kernels = list(kernels)
         if not kernels or not all(type(kernel).__name__ == "GaussianKernel" for kernel in kernels):
             _refuse("kernels", kernels, "it takes a list of one or more GaussianKernel")
-        super().__init__("gaussian", num_frequencies, seed, process_group)
+        super().__init__("gaussian", num_frequencies, sampling, seed, process_group)
         self.kernels = kernels
         self._fixed = [None if kernel.track_running_stats else float(kernel.sigma_square) for kernel in kernels]
 

@@ -6,7 +6,7 @@
 #include <cstdio>
 #include <thread>
 
-#include "cpu/vector.h"
+#include "cpu/simd/vector.h"
 
 using namespace fedrf::cpu;
 

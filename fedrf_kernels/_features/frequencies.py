@@ -2,7 +2,6 @@
 
 import functools
 import operator
-import uuid
 import weakref
 from typing import Any, NamedTuple
 
@@ -11,31 +10,67 @@ import torch
 from torch import Tensor
 
 from .._runtime.checks import check_count, check_seed
+from .._runtime.library import define
 from .._runtime.modes import capturing, constant_when_compiled, lasting_tensors
+from .._sketch.hadamard import expand
 from .kernels import KERNELS, check_kernel
+from .orthogonal import draw_plan, draw_rotation, transform_layout
+
+SAMPLINGS = ("independent", "orthogonal")  # Saved modules name one by its position.
+
+
+class Recipe(NamedTuple):
+    """All that decides a draw, besides the width of the samples."""
+
+    size: int
+    """N."""
+    kernel: str
+    sampling: str
+    seed: int
+    resamples: int = 0
+
+
+def make_recipe(num_frequencies: int, kernel: str, sampling: str, seed: int) -> Recipe:
+    check_count("num_frequencies", num_frequencies)
+    check_kernel(kernel)
+    if not isinstance(sampling, str) or sampling not in SAMPLINGS:
+        raise ValueError(f"sampling must be one of {', '.join(SAMPLINGS)}; got {sampling!r}.")
+    check_seed(seed)
+    # operator.index makes torch.compile treat a symbolic number as a constant.
+    return Recipe(operator.index(num_frequencies), kernel, sampling, operator.index(seed))
 
 
 class Draw(NamedTuple):
-    """Frequency j of the kernel with σ = 1 is ``tail[j] * omega[j]``."""
+    """Frequency j of the kernel with σ = 1 is ``tail[j]`` times row j of Ω."""
 
     omega: Tensor
-    """``(N, dim)`` standard normal values, rounded to bfloat16 so that tensor cores hold them exactly."""
+    """``(N, dim)`` in bfloat16, which tensor cores hold exactly; or, on a CPU, the plan of a fast transform."""
     tail: Tensor
     """``(N,)`` float32."""
 
 
-def _draw(count: int, dim: int, kernel: str, seed: int, resamples: int, device: torch.device) -> Draw:
+def draw_anew(recipe: Recipe, dim: int, device: torch.device) -> Draw:
     if capturing(device):
         raise RuntimeError("Frequencies cannot be drawn while a CUDA graph is captured. Call the loss once before.")
-    # NumPy has frozen RandomState's stream; seeded torch.randn differs between processors.
-    random = np.random.RandomState([seed, resamples] if resamples else seed)
+    count, kernel, sampling, seed, resamples = recipe
+    # NumPy has frozen RandomState's methods and these two streams; seeded torch.randn differs between processors.
+    if sampling == "independent":
+        random = np.random.RandomState([seed, resamples] if resamples else seed)
+        values, lengths = random.standard_normal((count, dim)), np.ones(count)
+    else:
+        random = np.random.RandomState(np.random.PCG64([seed, resamples]))  # It starts ten times as fast.
+        layout = transform_layout(count, dim)
+        values, lengths = draw_plan(random, count, layout) if layout else draw_rotation(random, count, dim)
     with lasting_tensors():
-        omega = torch.from_numpy(random.standard_normal((count, dim))).float().bfloat16()
-        tail = torch.from_numpy(KERNELS[kernel].tail(random, count)).float()
-        return Draw(omega.to(device), tail.to(device))
+        omega = torch.from_numpy(values)
+        if omega.is_floating_point():
+            omega = omega.float().bfloat16().to(device)
+        elif device.type != "cpu":
+            omega = expand(omega, count, dim, device)
+        return Draw(omega, torch.from_numpy(KERNELS[kernel].tail(random, count) * lengths).float().to(device))
 
 
-_recent_draw = functools.lru_cache(maxsize=8)(_draw)
+_recent_draw = functools.lru_cache(maxsize=8)(draw_anew)
 
 
 class _Pinned:
@@ -46,92 +81,102 @@ _pinned = _Pinned()
 
 
 @constant_when_compiled
-def _pin(count: int, dim: int, kernel: str, seed: int, device: torch.device) -> str:
-    name = f"{kernel}_{count}_{dim}_{seed}_{device.type}_{device.index}"
+def _pin(dim: int, device: torch.device, *recipe: Any) -> str:
+    name = "_".join(map(str, (device.type, device.index, dim, *recipe)))
     if not hasattr(_pinned, name):
-        setattr(_pinned, name, _recent_draw(count, dim, kernel, seed, 0, device))
+        setattr(_pinned, name, _recent_draw(Recipe(*recipe), dim, device))
     return name
 
 
-def check_recipe(count: int, kernel: str, seed: int) -> None:
-    check_count("num_frequencies", count)
-    check_kernel(kernel)
-    check_seed(seed)
-
-
-def shared_draw(count: int, dim: int, kernel: str, seed: int, device: torch.device) -> Draw:
+def shared_draw(recipe: Recipe, dim: int, device: torch.device) -> Draw:
     """A cached draw for the functions that have no module to keep one in. Read-only."""
-    # operator.index makes torch.compile treat a symbolic size as a constant.
-    count, dim, seed = operator.index(count), operator.index(dim), operator.index(seed)
+    dim = operator.index(dim)
     if torch.compiler.is_compiling() or capturing(device):
-        return getattr(_pinned, _pin(count, dim, kernel, seed, device))
-    return _recent_draw(count, dim, kernel, seed, 0, device)
+        return getattr(_pinned, _pin(dim, device, *recipe))
+    return _recent_draw(recipe, dim, device)
 
 
 class Frequencies:
     """A module's draws: one for each width of sample that it has met.
 
-    They are no buffers, because DDP would broadcast those on every step and dtype casts would round
-    them. Each is an attribute of its own, which torch.compile reads only after ``_prepare`` has run.
+    They are no buffers, because DDP would broadcast those on every step and dtype casts would round them.
     """
 
-    def __init__(self, count: int, kernel: str, seed: int) -> None:
-        check_recipe(count, kernel, seed)
-        self.count, self.kernel, self.seed = int(count), kernel, int(seed)
-        self.resamples = 0
-        self.dims: list[int] = []
+    def __init__(self, recipe: Recipe) -> None:
+        self.draws: dict[int, Draw] = {}
         self.in_cuda_graph = False
-        self._register()
+        self.use(recipe)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"recipe": tuple(self.recipe), "draws": {dim: tuple(draw) for dim, draw in self.draws.items()}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, dims=list(state["dims"]), in_cuda_graph=False)
-        self._register()
+        if "recipe" not in state:  # The first release.
+            recipe = (state["count"], state["kernel"], "independent", state["seed"], state["resamples"])
+            state = {"recipe": recipe, "draws": {d: (state[f"omega_{d}"], state[f"tail_{d}"]) for d in state["dims"]}}
+        Frequencies.__init__(self, Recipe(*state["recipe"]))
+        for dim, (omega, tail) in state["draws"].items():
+            # torch.load's map_location may have moved a plan to a GPU, or a transform's matrix to the CPU.
+            kept = self.recipe.sampling == "independent"
+            self.draws[dim] = Draw(omega, tail) if kept else draw_anew(self.recipe, dim, tail.device)
 
-    def _register(self) -> None:
-        """Torch 2.11 passes only constants to ``_prepare``, so it finds this object by a name."""
-        self.name = uuid.uuid4().hex
-        _by_name[self.name] = self
-
-    def __getitem__(self, dim: int) -> Draw:
-        return Draw(getattr(self, f"omega_{dim}"), getattr(self, f"tail_{dim}"))
-
-    def store(self, dim: int, draw: Draw) -> None:
-        if dim not in self.dims:
-            self.dims.append(dim)
-        elif self.in_cuda_graph and self[dim].omega.device == draw.omega.device:
-            # The graph holds their addresses. Elsewhere new tensors leave a pending backward pass intact.
-            draw = Draw(*(old.copy_(new) for old, new in zip(self[dim], draw, strict=True)))
-        setattr(self, f"omega_{dim}", draw.omega)
-        setattr(self, f"tail_{dim}", draw.tail)
-
-    def move(self, dim: int, device: torch.device) -> None:
+    def use(self, recipe: Recipe) -> None:
+        """Change to this recipe, for all widths."""
+        self.recipe = recipe
         with lasting_tensors():
-            self.store(dim, Draw(*(tensor.to(device) for tensor in self[dim])))
-
-    def get(self, dim: int, device: torch.device) -> Draw:
-        dim = operator.index(dim)
-        _prepare(self.name, dim, device)
-        return self[dim]
-
-    def redraw(self, dim: int, device: torch.device) -> None:
-        self.store(dim, _draw(self.count, dim, self.kernel, self.seed, self.resamples, device))
+            self._seeds = torch.from_numpy(np.array([recipe.seed, recipe.resamples]))
+        _owners[self._seeds.data_ptr()] = self
+        for dim, draw in self.draws.items():
+            self.store(dim, draw_anew(recipe, dim, draw.tail.device))
 
     def resample(self) -> None:
-        self.resamples += 1
-        for dim in self.dims:
-            self.redraw(dim, self[dim].omega.device)
+        self.use(self.recipe._replace(resamples=self.recipe.resamples + 1))
+
+    def store(self, dim: int, draw: Draw) -> None:
+        old = self.draws.get(dim)
+        if self.in_cuda_graph and old is not None and old.tail.is_cuda and old.tail.device == draw.tail.device:
+            # The graph holds their addresses. Elsewhere new tensors leave a pending backward pass intact.
+            draw = Draw(old.omega.copy_(draw.omega), old.tail.copy_(draw.tail))
+        self.draws[dim] = draw
+
+    def get(self, dim: int, device: torch.device) -> Draw:
+        """The draw for this width on this device, made on first use."""
+        dim = operator.index(dim)
+        if torch.compiler.is_compiling():
+            return Draw(*_fetch(self._seeds, self.recipe.size, self.recipe.kernel, self.recipe.sampling, dim, device))
+        return self._get(dim, device)
+
+    def _get(self, dim: int, device: torch.device) -> Draw:
+        draw = self.draws.get(dim)
+        if draw is None or draw.tail.device != device:
+            if draw is None or draw.tail.is_meta or self.recipe.sampling != "independent":
+                self.store(dim, draw_anew(self.recipe, dim, device))
+            else:
+                with lasting_tensors():
+                    self.store(dim, Draw(draw.omega.to(device), draw.tail.to(device)))
+        self.in_cuda_graph |= capturing(device)
+        return self.draws[dim]
 
 
-_by_name: weakref.WeakValueDictionary[str, Frequencies] = weakref.WeakValueDictionary()
+_owners: weakref.WeakValueDictionary[int, Frequencies] = weakref.WeakValueDictionary()
 
 
-@constant_when_compiled
-def _prepare(name: str, dim: int, device: torch.device) -> bool:
-    """Draw on first use. torch.compile runs this while it traces, so the graph itself has no side effect."""
-    frequencies = _by_name[name]
-    if dim not in frequencies.dims or frequencies[dim].omega.is_meta != (device.type == "meta"):
-        frequencies.redraw(dim, device)
-    elif frequencies[dim].omega.device != device:
-        frequencies.move(dim, device)
-    frequencies.in_cuda_graph |= capturing(device)
-    return True
+def _fetch_draw(seeds: Tensor, count: int, kernel: str, sampling: str, dim: int, device: torch.device) -> Draw:
+    recipe, owner = Recipe(count, kernel, sampling, *seeds.tolist()), _owners.get(seeds.data_ptr())
+    draw = owner._get(dim, device) if owner and owner.recipe == recipe else _recent_draw(recipe, dim, device)
+    return Draw(draw.omega.clone(), draw.tail.clone())  # A compiled graph may overwrite an operator's results.
+
+
+def _fake_draw(seeds: Tensor, count: int, kernel: str, sampling: str, dim: int, device: torch.device) -> Draw:
+    layout = transform_layout(count, dim) if sampling == "orthogonal" and device.type == "cpu" else None
+    shape, dtype = ((layout.plan_length(count),), torch.int32) if layout else ((count, dim), torch.bfloat16)
+    return Draw(torch.empty(shape, dtype=dtype, device=device), torch.empty(count, dtype=torch.float32, device=device))
+
+
+# A compiled graph asks for its frequencies as it runs, so that one graph serves every module, seed and resample.
+_fetch = define(
+    "frequencies(Tensor seeds, int count, str kernel, str sampling, int dim, Device device) -> (Tensor, Tensor)",
+    lambda *args: tuple(_fetch_draw(*args)),
+    lambda *args: tuple(_fake_draw(*args)),
+    torch.Tag.cudagraph_unsafe,
+)

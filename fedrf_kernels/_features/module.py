@@ -7,25 +7,18 @@ import torch
 from torch import Tensor, nn
 
 from .bandwidth import Bandwidth, Given, parse_bandwidth
-from .frequencies import Draw, Frequencies
+from .frequencies import SAMPLINGS, Draw, Frequencies, Recipe, make_recipe
 from .kernels import KERNELS
-
-_FORMAT_VERSION = 1
 
 
 class FrequencyModule(nn.Module):
-    """Its ``state_dict`` holds tensors only:
-
-    - ``recipe``: format version, number of frequencies, kernel, seed and number of resamples;
-    - ``bandwidth``: in float64 unless it is a parameter, and empty for ``"median"``;
-    - ``omega_<dim>`` and ``tail_<dim>`` for each width that the module has met.
-    """
+    """Its ``state_dict`` holds ``recipe`` and ``bandwidth``, and in format version 1 the draws. See docs/loss.md."""
 
     bandwidth: Given | str
 
-    def __init__(self, num_frequencies: int, bandwidth: Bandwidth, kernel: str, seed: int) -> None:
+    def __init__(self, recipe: Recipe, bandwidth: Bandwidth) -> None:
         super().__init__()
-        self._frequencies = Frequencies(num_frequencies, kernel, seed)
+        self._frequencies = Frequencies(recipe)
         self.bandwidth = parse_bandwidth(bandwidth)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -37,11 +30,15 @@ class FrequencyModule(nn.Module):
 
     @property
     def num_frequencies(self) -> int:
-        return self._frequencies.count
+        return self._frequencies.recipe.size
 
     @property
     def kernel(self) -> str:
-        return self._frequencies.kernel
+        return self._frequencies.recipe.kernel
+
+    @property
+    def sampling(self) -> str:
+        return self._frequencies.recipe.sampling
 
     def resample(self) -> None:
         """Draw fresh frequencies, the next in the seed's sequence. Call it between steps, after ``backward``."""
@@ -49,28 +46,30 @@ class FrequencyModule(nn.Module):
 
     def extra_repr(self) -> str:
         bandwidth = self.bandwidth.tolist() if isinstance(self.bandwidth, Tensor) else self.bandwidth
-        return f"num_frequencies={self.num_frequencies}, bandwidth={bandwidth!r}, kernel={self.kernel!r}"
+        sampling = "" if self.sampling == "independent" else f", sampling={self.sampling!r}"
+        return f"num_frequencies={self.num_frequencies}, bandwidth={bandwidth!r}, kernel={self.kernel!r}{sampling}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         def move_only(tensor: Tensor) -> Tensor:
             changed = fn(tensor)
             return changed if changed.dtype == tensor.dtype else tensor.to(changed.device)
 
-        for dim in self._frequencies.dims:
-            tail = self._frequencies[dim].tail
-            self._frequencies.get(dim, fn(tail).device)
+        for dim, draw in self._frequencies.draws.items():
+            self._frequencies.get(dim, fn(draw.tail).device)
         return super()._apply(move_only, recurse)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        own = self._frequencies
-        recipe = [_FORMAT_VERSION, own.count, list(KERNELS).index(own.kernel), own.seed, own.resamples]
-        destination[prefix + "recipe"] = torch.tensor(recipe)
+        destination.update({prefix + key: value for key, value in self._frequency_state().items()})
         if "bandwidth" not in self._parameters:
             values = () if isinstance(self.bandwidth, str) else self.bandwidth
-            destination[prefix + "bandwidth"] = torch.as_tensor(values, dtype=torch.float64).detach()
-        for dim in own.dims:
-            destination[f"{prefix}omega_{dim}"], destination[f"{prefix}tail_{dim}"] = own[dim]
+            destination[prefix + "bandwidth"] = torch.as_tensor(values, dtype=torch.float64, device="cpu").detach()
+
+    def _frequency_state(self) -> dict[str, Tensor]:
+        # Small whole numbers as floats, rounded when they are read, come back whole from any average of models.
+        count, kernel, sampling, seed, resamples = self._frequencies.recipe
+        numbers = [2, count, list(KERNELS).index(kernel), SAMPLINGS.index(sampling), *divmod(seed, 2**16), resamples]
+        return {"recipe": torch.tensor(numbers, dtype=torch.float64, device="cpu")}
 
     def _load_from_state_dict(
         self,
@@ -101,28 +100,38 @@ class FrequencyModule(nn.Module):
             self.bandwidth = parse_bandwidth(saved.abs().tolist()) if saved.numel() else "median"
 
     def _load_frequencies(self, state_dict: dict[str, Any], prefix: str) -> None:
-        own = self._frequencies
-        version, *recipe = state_dict.pop(prefix + "recipe").tolist()
-        if version != _FORMAT_VERSION:
-            raise ValueError(f"The saved frequencies have format version {version}. Upgrade fedrf to load them.")
-        count, kernel, seed, resamples = recipe
-        if (count, list(KERNELS)[kernel]) != (own.count, own.kernel):
-            raise ValueError(
-                f"The saved module has {count} {list(KERNELS)[kernel]} frequencies, this one {own.count} {own.kernel}."
-            )
+        own, saved = self._frequencies, read_recipe(state_dict.pop(prefix + "recipe"))
+        if saved[:3] != own.recipe[:3]:
+            message = "The saved module has {} {} frequencies with {} sampling, this one {} {} with {}."
+            raise ValueError(message.format(*saved[:3], *own.recipe[:3]))
         start = prefix + "omega_"
         dims = [int(key.removeprefix(start)) for key in state_dict if key.startswith(start)]
-        self._check_saved_dims(dims)
-        own.seed, own.resamples = seed, resamples
-        for dim in own.dims:
-            if dim not in dims:
-                own.redraw(dim, own[dim].omega.device)
+        self._check_saved_dims([int(state_dict.pop(prefix + "dim").round())] if prefix + "dim" in state_dict else dims)
+        if saved != own.recipe:
+            own.use(saved)
         for dim in dims:
             omega, tail = state_dict.pop(f"{start}{dim}"), state_dict.pop(f"{prefix}tail_{dim}")
-            if (omega.shape, tail.shape) != ((count, dim), (count,)):
-                raise ValueError(f"{start}{dim} has shape {tuple(omega.shape)}, not {(count, dim)}.")
-            device = own[dim].omega.device if dim in own.dims and not own[dim].omega.is_meta else omega.device
+            if (omega.shape, tail.shape) != ((saved.size, dim), (saved.size,)):
+                raise ValueError(f"{start}{dim} has shape {tuple(omega.shape)}, not {(saved.size, dim)}.")
+            device = (
+                own.draws[dim].tail.device if dim in own.draws and not own.draws[dim].tail.is_meta else omega.device
+            )
             own.store(dim, Draw(omega.to(device, torch.bfloat16, copy=True), tail.to(device, torch.float32, copy=True)))
 
     def _check_saved_dims(self, dims: list[int]) -> None:
         """A module of one fixed width refuses others."""
+
+
+def read_recipe(saved: Tensor) -> Recipe:
+    version, *numbers = (round(number) for number in saved.tolist())
+    if version == 1:
+        count, kernel, seed, resamples = numbers
+        sampling = 0
+    elif version == 2:
+        count, kernel, sampling, high, low, resamples = numbers
+        seed = high * 2**16 + low
+    else:
+        raise ValueError(f"The saved frequencies have format version {version}. Upgrade fedrf to load them.")
+    if not (0 <= kernel < len(KERNELS) and 0 <= sampling < len(SAMPLINGS) and resamples >= 0):
+        raise ValueError("The saved frequencies are damaged, or from a later release: their kernel is unknown.")
+    return make_recipe(count, list(KERNELS)[kernel], SAMPLINGS[sampling], seed)._replace(resamples=resamples)

@@ -10,8 +10,11 @@ from torch import Tensor
 
 from .._runtime.checks import check_count, check_matrix
 from .._runtime.modes import no_autocast, result_dtype
-from .._sketch.function import sketch
+from .._sketch.function import weighted_sketch
+from .._sketch.hadamard import dense
 from .bandwidth import as_vector, frequency_scale
+from .frequencies import Draw, draw_anew, make_recipe
+from .kernels import KERNELS
 from .module import FrequencyModule
 
 
@@ -26,6 +29,7 @@ class RandomFeatures(FrequencyModule):
         bandwidth: σ: a number, a list whose kernels are averaged, or a tensor, which may be learned.
         num_frequencies: N.
         kernel: ``"gaussian"``, ``"laplacian"``, ``"matern32"``, ``"matern52"`` or ``"rational_quadratic"``.
+        sampling: ``"independent"`` or ``"orthogonal"``, which is faster and more accurate on wide features.
         seed: Decides the frequencies.
 
     >>> features = RandomFeatures(8, bandwidth=2.0, num_frequencies=256)
@@ -41,12 +45,13 @@ class RandomFeatures(FrequencyModule):
         bandwidth: float | Sequence[float] | Tensor,
         num_frequencies: int = 1024,
         kernel: str = "gaussian",
+        sampling: str = "independent",
         seed: int = 0,
     ) -> None:
         check_count("dim", dim)
-        super().__init__(num_frequencies, bandwidth, kernel, seed)
+        super().__init__(make_recipe(num_frequencies, kernel, sampling, seed), bandwidth)
         self.dim = int(dim)
-        self._frequencies.redraw(self.dim, torch.get_default_device())
+        self._frequencies.get(self.dim, torch.get_default_device())
         self._scale(torch.float32)  # Refuses more bandwidths than frequencies now, not at the first use.
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -59,7 +64,7 @@ class RandomFeatures(FrequencyModule):
     @property
     def omega(self) -> Tensor:
         """Ω, ``(num_frequencies, dim)``, in bfloat16."""
-        return self._frequencies[self.dim].omega
+        return dense(self._draw.omega, self.num_frequencies, self.dim)
 
     @property
     def scale(self) -> Tensor:
@@ -70,7 +75,9 @@ class RandomFeatures(FrequencyModule):
     def fingerprint(self) -> str:
         """A digest of frequencies and bandwidth. Sketches are comparable if, and only if, theirs are equal."""
         assert not isinstance(self.bandwidth, str)
-        omega, tail = self._frequencies[self.dim]
+        omega, tail = self._draw
+        if self.sampling != "independent":  # On a CPU it is a short plan, whatever form it has on this device.
+            omega, tail = draw_anew(self._frequencies.recipe, self.dim, torch.device("cpu"))
         sigmas = as_vector(self.bandwidth, torch.float64, torch.device("cpu")).detach().abs()
         digest = hashlib.sha256(f"{self.num_frequencies}x{self.dim}".encode())
         for tensor, layout in ((omega.view(torch.int16), "<i2"), (tail, "<f4"), (sigmas, "<f8")):
@@ -80,7 +87,7 @@ class RandomFeatures(FrequencyModule):
     def sketch(self, x: Tensor, weights: Tensor | None = None) -> Tensor:
         """Σℓ by the fused kernel; see :func:`fedrf_kernels.sketch`."""
         self._check(x)
-        return sketch(x, self.omega, weights, scale=self._scale(result_dtype(x.dtype)))
+        return weighted_sketch(x, self._draw.omega, weights, self._scale(result_dtype(x.dtype)))
 
     def transform(self, x: Tensor) -> Tensor:
         """The whole matrix Σᵀ, ``(n, 2 * num_frequencies)``, in float32 (float64 for float64 ``x``)."""
@@ -96,16 +103,28 @@ class RandomFeatures(FrequencyModule):
     def extra_repr(self) -> str:
         return f"{self.dim}, {super().extra_repr()}"
 
+    @property
+    def _draw(self) -> Draw:
+        return self._frequencies.draws[self.dim]
+
+    def _frequency_state(self) -> dict[str, Tensor]:
+        count, kernel, sampling, seed, resamples = self._frequencies.recipe
+        if sampling != "independent":
+            return super()._frequency_state() | {"dim": torch.tensor(self.dim, dtype=torch.float64, device="cpu")}
+        # Format version 1, which sites that still run the first release can read.
+        recipe = torch.tensor([1, count, list(KERNELS).index(kernel), seed, resamples], device="cpu")
+        return {"recipe": recipe, f"omega_{self.dim}": self._draw.omega, f"tail_{self.dim}": self._draw.tail}
+
     def _scale(self, dtype: torch.dtype) -> Tensor:
         assert not isinstance(self.bandwidth, str)
-        return frequency_scale(self._frequencies[self.dim].tail, self.bandwidth, dtype)
+        return frequency_scale(self._draw.tail, self.bandwidth, dtype)
 
     def _check(self, x: Tensor) -> None:
         check_matrix("x", x)
         if x.shape[1] != self.dim:
             raise ValueError(f"x has shape {tuple(x.shape)}, but these features are for dim {self.dim}.")
-        if x.device != self.omega.device:
-            raise ValueError(f"x is on {x.device} but the features are on {self.omega.device}. Move them with .to().")
+        if x.device != (device := self._draw.tail.device):
+            raise ValueError(f"x is on {x.device} but the features are on {device}. Move them with .to().")
 
     def _check_saved_dims(self, dims: list[int]) -> None:
         if dims != [self.dim]:

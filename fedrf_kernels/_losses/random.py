@@ -1,16 +1,19 @@
 """The random-feature MMD, ‖Σℓ‖², as a module and as a function."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from .._features.bandwidth import Bandwidth, Given, frequency_scale, parse_bandwidth
-from .._features.frequencies import Draw, check_recipe, shared_draw
+from .._features.frequencies import Draw, make_recipe, shared_draw
 from .._features.module import FrequencyModule
 from .._runtime.checks import refuse_if
 from .._runtime.modes import eager, result_dtype, widest_dtype
 from .._runtime.scratch import working_bytes
 from .._sketch.function import centered_sketch, to_origin
+from .._sketch.hadamard import project
 from . import pool
 from .advice import BandwidthWatch, warn_of_laplacian_gradient, watch_call
 from .pair import Pair, make_estimator, make_pair, weight_sums
@@ -27,6 +30,8 @@ class RFMMDLoss(FrequencyModule):
         bandwidth: σ: a number; a list, whose kernels are averaged; a tensor, which is learned if it is
             an ``nn.Parameter``; or ``"median"``, found anew in each call. It can be assigned later.
         kernel: ``"gaussian"``, ``"laplacian"``, ``"matern32"``, ``"matern52"`` or ``"rational_quadratic"``.
+        sampling: ``"independent"`` or ``"orthogonal"``. The second is many times as fast on wide features on a
+            CPU, and with N ≥ dim it halves the error of the gradient.
         unbiased: Leave out each row's similarity to itself. The estimate may then be negative. The
             biased one never is, but for samples of one distribution it averages (1/n + 1/m)(1 − E k).
         seed: Decides the frequencies, which are drawn at the first call and kept until ``resample()``.
@@ -48,11 +53,12 @@ class RFMMDLoss(FrequencyModule):
         num_frequencies: int = 1024,
         bandwidth: Bandwidth = "median",
         kernel: str = "gaussian",
+        sampling: str = "independent",
         unbiased: bool = False,
         seed: int = 0,
         process_group: "dist.ProcessGroup | None" = None,
     ) -> None:
-        super().__init__(num_frequencies, bandwidth, kernel, seed)
+        super().__init__(make_recipe(num_frequencies, kernel, sampling, seed), bandwidth)
         self.unbiased = unbiased
         self.last_bandwidth: Tensor | None = None
         self._ranks = None if process_group is None else Ranks(process_group)
@@ -92,6 +98,12 @@ class RFMMDLoss(FrequencyModule):
         draw = self._frequencies.get(x.shape[1], x.device)
         return random_feature_mmd(pair, draw, bandwidth, self.kernel, self.unbiased, ranks)
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        if not any(key.startswith(prefix) for key in state_dict):
+            # The checkpoint is from before this loss joined its model. The loss stays as it is.
+            state_dict = self.state_dict(prefix=prefix)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
 
 def rf_mmd(
     x: Tensor,
@@ -100,6 +112,7 @@ def rf_mmd(
     num_frequencies: int = 1024,
     bandwidth: Bandwidth = "median",
     kernel: str = "gaussian",
+    sampling: str = "independent",
     unbiased: bool = False,
     seed: int = 0,
     process_group: "dist.ProcessGroup | None" = None,
@@ -115,7 +128,7 @@ def rf_mmd(
     >>> bool(rf_mmd(x, x) < 1e-12)
     True
     """
-    check_recipe(num_frequencies, kernel, seed)
+    recipe = make_recipe(num_frequencies, kernel, sampling, seed)
     ranks = None if process_group is None else Ranks(process_group)
     options = (x_weights, y_weights, x_labels, y_labels, num_classes)
     pair = make_pair(x, y, *options, unbiased=unbiased, across_ranks=ranks is not None)
@@ -124,7 +137,7 @@ def rf_mmd(
         sigma = pool.median(pair, ranks)
     else:
         watch_call("rf_mmd", pair, sigma)
-    draw = shared_draw(num_frequencies, x.shape[1], kernel, seed, x.device)
+    draw = shared_draw(recipe, x.shape[1], x.device)
     return random_feature_mmd(pair, draw, sigma, kernel, unbiased, ranks)
 
 
@@ -192,13 +205,14 @@ def side_sums(
     if ranks is None:
         return sketches, sums, 0.0
     # Each rank has a centre of its own. A signature of its features rides along, to catch a rank that differs.
-    signature = (draw.omega[:, 0].to(wide) * scale.detach()).abs().sum()
+    probe = torch.ones(pair.x.shape[1], dtype=wide, device=scale.device)
+    signature = (project(draw.omega, probe, scale.shape[0]) * scale.detach()).abs().sum()
     parts = (to_origin(sketches, draw.omega, scale, center), sums, signature + pair.poison)
     total = ranks.add_differentiably(torch.cat([part.reshape(-1) for part in parts]))
     all_sketches, all_sums, signatures = total.split([part.numel() for part in parts])
     mismatch = (signatures.detach()[0] / ranks.size - signature).abs()
     poison = 0 * mismatch + refuse_if(
         mismatch > 1e-6 * signature,
-        "The ranks use different frequencies. Give all the same seed and bandwidth, and call resample() on all.",
+        "The ranks use different frequencies. Give all one seed, sampling and bandwidth, and resample() on all.",
     )
     return all_sketches.view_as(sketches), all_sums.view_as(sums), poison

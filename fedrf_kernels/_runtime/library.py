@@ -10,9 +10,11 @@ from torch import Tensor
 LIBRARY = torch.library.Library("fedrf", "FRAGMENT")
 
 
-def define(schema: str, implementation: Callable[..., Any], fake: Callable[..., Any]) -> torch._ops.OpOverload:
+def define(
+    schema: str, implementation: Callable[..., Any], fake: Callable[..., Any], *tags: torch.Tag
+) -> torch._ops.OpOverload:
     """Define an operator for all devices. Under ``vmap`` it runs once per member of the batch."""
-    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     LIBRARY.impl(name, implementation, "CompositeExplicitAutograd")
     operator: torch._ops.OpOverload = getattr(torch.ops.fedrf, name).default
 

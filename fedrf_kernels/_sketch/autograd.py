@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._runtime.library import LIBRARY
 from . import operator, reference
+from .hadamard import dense, is_plan
 
 
 class SketchFunction(torch.autograd.Function):
@@ -58,8 +59,9 @@ class _GradientFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
         grad, x, omega, weights, scale, center = ctx.saved_tensors
-        grads = reference.double_backward(cotangents, grad, x, omega, weights, scale, center, ctx.needs)
-        return *grads, None, None, None, None
+        matrix = dense(omega, scale.shape[0], x.shape[1])
+        grads = reference.double_backward(cotangents, grad, x, matrix, weights, scale, center, ctx.needs)
+        return *grads[:2], None if is_plan(omega) else grads[2], *grads[3:], None, None, None, None
 
 
 for _operator, _function in ((operator.sketch_forward, SketchFunction), (operator.sketch_backward, _GradientFunction)):

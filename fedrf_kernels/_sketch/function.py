@@ -12,6 +12,7 @@ from .._runtime.modes import result_dtype, transforming, widest_dtype
 from .._runtime.scratch import kept_bytes
 from . import operator
 from .autograd import SketchFunction
+from .hadamard import dense, is_plan, project
 
 # From this dim up, reading a phase back from memory is cheaper than computing it again.
 _KEEP_FROM_DIM = {"cpp": 128, "triton": 257}
@@ -48,10 +49,15 @@ def sketch(
             f"x has shape {tuple(x.shape)} and omega {tuple(omega.shape)}; "
             "they must be (n, dim) and (num_frequencies, dim), with at least one frequency."
         )
+    return weighted_sketch(x, omega, weights, _scales(scale, x, omega), backend)
+
+
+def weighted_sketch(x: Tensor, omega: Tensor, weights: Tensor | None, scale: Tensor, backend: str = "auto") -> Tensor:
+    """:func:`sketch` once all but the weights are checked. ``omega`` may be a plan."""
     if weights is None:
         if x.shape[0] == 0:
             raise ValueError("x has 0 rows, so the default weights 1/n do not exist. Pass weights to get zeros.")
-        return centered_sketch(x, omega, None, _scales(scale, x, omega), None, backend=backend).squeeze(0)
+        return centered_sketch(x, omega, None, scale, None, backend=backend).squeeze(0)
     check_tensor("weights", weights)
     check_device("weights", weights, "x", x)
     if weights.ndim not in (1, 2) or weights.shape[0] != x.shape[0] or 0 in weights.shape[1:]:
@@ -60,7 +66,7 @@ def sketch(
             f"it must be ({x.shape[0]},) or ({x.shape[0]}, groups), with at least one group."
         )
     columns = weights if weights.ndim == 2 else weights[:, None]
-    result = centered_sketch(x, omega, columns, _scales(scale, x, omega), None, backend=backend)
+    result = centered_sketch(x, omega, columns, scale, None, backend=backend)
     return result if weights.ndim == 2 else result.squeeze(0)
 
 
@@ -92,10 +98,13 @@ def centered_sketch(
     """The ``(groups, 2N)`` sketch of x − center, for checked arguments. ``sharers`` calls share one scratch cap."""
     dtype = result_dtype(x.dtype)
     backend = choose_backend(backend, x.device, x.dtype)
-    omega = omega if omega.dtype == torch.bfloat16 else omega.to(dtype)
+    if backend != "cpp":
+        omega = dense(omega, scale.shape[0], x.shape[1])
+    omega = omega if omega.dtype in (torch.bfloat16, torch.int32) else omega.to(dtype)
     weights = None if weights is None else weights.to(dtype)
     kept_rows = 0
-    if x.requires_grad and torch.is_grad_enabled() and backend != "reference" and x.shape[1] >= _KEEP_FROM_DIM[backend]:
+    multiplies = backend != "reference" and not is_plan(omega)
+    if x.requires_grad and torch.is_grad_enabled() and multiplies and x.shape[1] >= _KEEP_FROM_DIM[backend]:
         row_bytes = omega.shape[0] * operator.phase_dtype(x.dtype, backend).itemsize
         kept_rows = kept_bytes() // (sharers * row_bytes * operator.ROW_ALIGNMENT) * operator.ROW_ALIGNMENT
     args = (x, omega, weights, scale.to(dtype), center, kept_rows, backend)
@@ -110,7 +119,7 @@ def to_origin(sketches: Tensor, omega: Tensor, scale: Tensor, center: Tensor | N
     sketches = sketches.to(wide)
     if center is None:
         return sketches
-    angle = scale.to(wide) * (omega.to(wide) @ center.to(wide))
+    angle = scale.to(wide) * project(omega, center.to(wide), scale.shape[0])
     cos, sin = angle.cos(), angle.sin()
     real, imaginary = sketches.chunk(2, -1)
     return torch.cat([real * cos - imaginary * sin, real * sin + imaginary * cos], -1)

@@ -4,7 +4,7 @@ They trust their arguments, which ``_sketch`` has checked:
 
 - ``x`` (n, dim), of any float dtype and strides; ``center`` (dim,), subtracted from each row;
 - ``weights`` (n, groups), or None for 1/n, and ``scale`` (N,), both in the result's dtype;
-- ``omega`` (N, dim), in that dtype or bfloat16;
+- ``omega`` (N, dim), in that dtype or bfloat16; or, for the "cpp" back end, a plan (see ``hadamard``);
 - ``kept_rows``, a multiple of ``ROW_ALIGNMENT``: for so many leading rows the forward pass hands
   its phases to the backward pass, in a layout of the back end's own.
 """
@@ -19,6 +19,7 @@ from .._runtime.library import define
 from .._runtime.modes import no_autocast
 from .._runtime.scratch import working_bytes
 from . import reference
+from .hadamard import dense
 
 ROW_ALIGNMENT = 64  # The widest register tile of the CPU kernel.
 
@@ -28,18 +29,18 @@ def phase_dtype(dtype: torch.dtype, backend: str) -> torch.dtype:
     return torch.float16 if backend == "triton" and dtype == torch.bfloat16 else torch.float32
 
 
-def _new_phases(x: Tensor, omega: Tensor, kept_rows: int, backend: str) -> Tensor:
+def _new_phases(x: Tensor, scale: Tensor, kept_rows: int, backend: str) -> Tensor:
     rows = torch.sym_min((x.shape[0] + ROW_ALIGNMENT - 1) // ROW_ALIGNMENT * ROW_ALIGNMENT, kept_rows)
-    return x.new_empty((rows, omega.shape[0]), dtype=phase_dtype(x.dtype, backend))
+    return x.new_empty((rows, scale.shape[0]), dtype=phase_dtype(x.dtype, backend))
 
 
 def _forward(
     x: Tensor, omega: Tensor, weights: Tensor | None, scale: Tensor, center: Tensor | None, kept_rows: int, backend: str
 ) -> tuple[Tensor, Tensor]:
-    phases = _new_phases(x, omega, kept_rows, backend)
+    phases = _new_phases(x, scale, kept_rows, backend)
     with no_autocast(x.device):
         if backend == "reference" or len(x) == 0:
-            return reference.forward(x, omega, weights, scale, center), phases
+            return reference.forward(x, dense(omega, len(scale), x.shape[1]), weights, scale, center), phases
         if backend == "cpp":
             return native().cpu_forward(x, omega, weights, scale, center, phases, working_bytes()), phases
         from .._triton import launch
@@ -51,7 +52,7 @@ def _fake_forward(
     x: Tensor, omega: Tensor, weights: Tensor | None, scale: Tensor, center: Tensor | None, kept_rows: int, backend: str
 ) -> tuple[Tensor, Tensor]:
     groups = 1 if weights is None else weights.shape[1]
-    return scale.new_empty(groups, 2 * omega.shape[0]), _new_phases(x, omega, kept_rows, backend)
+    return scale.new_empty(groups, 2 * scale.shape[0]), _new_phases(x, scale, kept_rows, backend)
 
 
 def _backward(
@@ -67,7 +68,7 @@ def _backward(
 ) -> tuple[Tensor, ...]:
     with no_autocast(x.device):
         if backend == "reference" or len(x) == 0:
-            grads = reference.backward(grad, x, omega, weights, scale, center, needs)
+            grads = reference.backward(grad, x, dense(omega, len(scale), x.shape[1]), weights, scale, center, needs)
         elif backend == "cpp":
             grads = native().cpu_backward(grad, x, omega, weights, scale, center, phases, needs, working_bytes())
         else:

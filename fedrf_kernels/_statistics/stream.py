@@ -4,8 +4,6 @@ import copy
 import json
 import math
 import os
-import uuid
-from pathlib import Path
 from typing import Self
 
 import safetensors
@@ -13,16 +11,18 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from .._features.kernels import KERNELS
+from .._features.module import read_recipe
 from .._features.random_features import RandomFeatures
 from .._losses import pool
 from .._losses.pair import Pair, weight_column, weight_sums
 from .._runtime.checks import check_finite
+from .._runtime.files import replacing
 from .._runtime.modes import widest_dtype
 from .._sketch.function import centered_sketch, to_origin
 from .privacy import add_gaussian_noise
 
-_FORMAT, _FORMAT_VERSION = "fedrf-sketch", 1
+_FORMAT = "fedrf-sketch"
+_FORMAT_VERSIONS = {"independent": "1", "orthogonal": "2"}  # The second holds the recipe of Ω in its place.
 _ROUNDING = 1e-6  # Added to the sensitivity, for what float32 rounding moves besides the replaced row.
 
 
@@ -82,7 +82,7 @@ class Sketch:
         """Add rows ``(n, dim)``, with optional weights ``(n,)``. A refused batch leaves the sketch as it was."""
         if self._noise:
             raise ValueError("This sketch is private, and rows added now would not be. Update the original instead.")
-        if isinstance(x, Tensor) and x.device != self.features.omega.device:
+        if isinstance(x, Tensor) and x.device != self.features._draw.tail.device:
             self.features.to(x.device)
         self.features._check(x)
         column = None if weights is None else weight_column("weights", weights, x)
@@ -90,7 +90,7 @@ class Sketch:
             raise ValueError("weights must be finite and not negative.")
         if len(x) == 0:
             return self
-        omega, scale = self.features.omega, self.features._scale(widest_dtype(x.device))
+        omega, scale = self.features._draw.omega, self.features._scale(widest_dtype(x.device))
         center = pool.center(Pair(x, x, column, column))
         batch = to_origin(centered_sketch(x, omega, column, scale, center), omega, scale, center)[0].cpu().double()
         if not batch.isfinite().all():
@@ -170,18 +170,14 @@ class Sketch:
             "bandwidth_from_data": isinstance(self.features.bandwidth, Tensor),
             "metadata": self.metadata,
         }
-        header = {"format": _FORMAT, "format_version": str(_FORMAT_VERSION), "fingerprint": self._fingerprint}
+        header = {
+            "format": _FORMAT,
+            "format_version": _FORMAT_VERSIONS[self.features.sampling],
+            "fingerprint": self._fingerprint,
+        }
         content = safetensors.torch.save(tensors, header | {"details": json.dumps(details)})
-        partial = Path(path).with_name(f".{uuid.uuid4().hex}.partial")
-        try:
-            with partial.open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        except OSError as error:
-            partial.unlink(missing_ok=True)
-            raise OSError(error.errno, error.strerror, os.fspath(path)) from error
+        with replacing(path) as partial:
+            partial.write_bytes(content)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -191,7 +187,7 @@ class Sketch:
                 header = file.metadata() or {}
                 if header.get("format") != _FORMAT:
                     raise ValueError("it holds other tensors")
-                if header["format_version"] != str(_FORMAT_VERSION):
+                if header["format_version"] not in _FORMAT_VERSIONS.values():
                     raise ValueError(f"it has format version {header['format_version']}, so upgrade fedrf")
                 return cls._restore(header, {key: file.get_tensor(key).clone() for key in file.keys()})  # noqa: SIM118
         except (safetensors.SafetensorError, ValueError, LookupError, TypeError, RuntimeError) as error:
@@ -201,8 +197,11 @@ class Sketch:
     def _restore(cls, header: dict[str, str], tensors: dict[str, Tensor]) -> Self:
         details = json.loads(header["details"])
         state = {key.removeprefix("features."): value for key, value in tensors.items() if key.startswith("features.")}
-        count, dim = {key.split("_")[0]: value for key, value in state.items()}["omega"].shape
-        features = RandomFeatures(dim, bandwidth=1.0, num_frequencies=count, kernel=list(KERNELS)[state["recipe"][2]])
+        count, kernel, sampling, *_ = read_recipe(state["recipe"])
+        if tensors["sum"].shape != (2 * count,):
+            raise ValueError("its sums are damaged")
+        dim = int(state["dim"]) if "dim" in state else {k.split("_")[0]: v for k, v in state.items()}["omega"].shape[1]
+        features = RandomFeatures(dim, bandwidth=1.0, num_frequencies=count, kernel=kernel, sampling=sampling)
         features.load_state_dict(state)
         if details["bandwidth_from_data"]:
             features.bandwidth = state["bandwidth"]
@@ -214,7 +213,7 @@ class Sketch:
         sound = all(0 <= total < math.inf for total in [*totals, sketch.count]) and (sketch.count > 0) == (
             totals[0] > 0
         )
-        if not sound or tensors["sum"].shape != sketch._sum.shape or not tensors["sum"].isfinite().all():
+        if not sound or not tensors["sum"].isfinite().all():
             raise ValueError("its sums are damaged")
         sketch._sum, sketch.metadata = tensors["sum"].double(), dict(details["metadata"])
         return sketch

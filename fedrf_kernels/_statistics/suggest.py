@@ -9,15 +9,16 @@ import math
 import torch
 from torch import Tensor
 
-from .._features.bandwidth import Bandwidth, frequency_scale, parse_bandwidth
-from .._features.frequencies import check_recipe, shared_draw
+from .._features.bandwidth import Bandwidth, Given, frequency_scale, parse_bandwidth
+from .._features.frequencies import Draw, Recipe, draw_anew, make_recipe, shared_draw
 from .._losses import pool
-from .._losses.pair import make_pair
+from .._losses.pair import Pair, make_pair
 from .._runtime.checks import check_finite
 from .._runtime.modes import result_dtype
 from .._sketch.function import centered_sketch
 
 _PILOT = 8192  # Frequencies from which the terms' spread is estimated.
+_FEWEST, _SEEDS = 64, 16
 
 
 @torch.no_grad()
@@ -30,12 +31,16 @@ def suggest_num_frequencies(
     confidence: float = 0.95,
     bandwidth: Bandwidth = "median",
     kernel: str = "gaussian",
+    sampling: str = "independent",
 ) -> int:
     """An N at which |RF-MMD − MMD| ≤ ``error`` for a share ``confidence`` of the seeds.
 
     Without samples it is Hoeffding's bound, which holds for any data and is far too large for most.
     With them it is Bernstein's, from the variance and range that a pilot of 8,192 frequencies shows.
     ``relative`` makes ``error`` a share of the MMD. ``bandwidth`` and ``kernel`` are those of the loss.
+
+    Orthogonal frequencies are not independent, so no such bound holds. With samples, the result is then the
+    first power of two at which the spread over 16 seeds is small enough.
 
     >>> suggest_num_frequencies(error=0.1)
     2952
@@ -45,25 +50,45 @@ def suggest_num_frequencies(
     """
     if not 0 < error < math.inf or not 0 < confidence < 1:
         raise ValueError(f"error must be positive, and confidence between 0 and 1; got {error} and {confidence}.")
+    recipe = make_recipe(_PILOT, kernel, sampling, 0)
     surprise = math.log(2 / (1 - confidence))
     if x is None or y is None:
         if x is not y or relative:
             raise ValueError("Pass both x and y, or neither; relative=True needs both.")
         return math.ceil(8 * surprise / error**2)
 
-    check_recipe(_PILOT, kernel, 0)
     pair, sigma = make_pair(x, y), parse_bandwidth(bandwidth)
     check_finite("x", x)
     check_finite("y", y)
     sigma = pool.median(pair) if isinstance(sigma, str) else sigma
-    draw, center = shared_draw(_PILOT, x.shape[1], kernel, 0, x.device), pool.center(pair)
-    scale = frequency_scale(draw.tail, sigma, result_dtype(pair.x.dtype))
-    first, second = (centered_sketch(rows, draw.omega, None, scale, center) for rows in (pair.x, pair.y))
-    terms = _PILOT * (first - second).cpu().double().view(2, _PILOT).square().sum(0)
+    terms = _terms(pair, shared_draw(recipe, x.shape[1], x.device), sigma)
     mean = float(terms.mean())
     least = len(sigma) if isinstance(sigma, tuple) else sigma.numel() if isinstance(sigma, Tensor) else 1
     if mean == 0:
         return least
     allowed = error * mean if relative else error
     spread = 2 * float(terms.var()) + 2 / 3 * float((terms - mean).abs().max()) * allowed
-    return max(least, math.ceil(surprise * spread / allowed**2))
+    enough = max(least, math.ceil(surprise * spread / allowed**2))
+    if sampling == "independent":
+        return enough
+    count = 1 << (max(least, _FEWEST) - 1).bit_length()
+    while count < enough and count <= _PILOT:
+        deviation = _deviation(pair, recipe._replace(size=count), sigma)
+        needed = math.ceil(count * surprise * 2 * deviation**2 / allowed**2)
+        if needed <= count or count == _PILOT:  # Beyond the pilot, the error falls at least as 1/√N.
+            return min(enough, 1 << (max(count, needed) - 1).bit_length())
+        count *= 2
+    return enough
+
+
+def _terms(pair: Pair, draw: Draw, sigma: Given) -> Tensor:
+    """|χₓ(ω) − χᵧ(ω)|² for each frequency."""
+    scale, center = frequency_scale(draw.tail, sigma, result_dtype(pair.x.dtype)), pool.center(pair)
+    first, second = (centered_sketch(rows, draw.omega, None, scale, center) for rows in (pair.x, pair.y))
+    return len(scale) * (first - second).cpu().double().view(2, -1).square().sum(0)
+
+
+def _deviation(pair: Pair, recipe: Recipe, sigma: Given) -> float:
+    """The standard deviation of the loss from seed to seed."""
+    draws = (draw_anew(recipe._replace(seed=seed), pair.x.shape[1], pair.x.device) for seed in range(_SEEDS))
+    return float(torch.stack([_terms(pair, draw, sigma).mean() for draw in draws]).std())

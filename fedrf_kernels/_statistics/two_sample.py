@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._features.bandwidth import Bandwidth, frequency_scale, parse_bandwidth
-from .._features.frequencies import check_recipe, shared_draw
+from .._features.frequencies import make_recipe, shared_draw
 from .._losses import pool
 from .._losses.pair import Pair, make_pair
 from .._runtime.checks import check_count, check_finite
@@ -35,6 +35,7 @@ def two_sample_test(
     num_frequencies: int = 1024,
     bandwidth: Bandwidth = "median",
     kernel: str = "gaussian",
+    sampling: str = "independent",
 ) -> TwoSampleResult:
     """Test whether the independent rows of ``x`` and ``y`` come from one distribution.
 
@@ -47,7 +48,7 @@ def two_sample_test(
     0.001
     """
     check_count("permutations", permutations)
-    check_recipe(num_frequencies, kernel, seed)
+    recipe = make_recipe(num_frequencies, kernel, sampling, seed)
     sigma = parse_bandwidth(bandwidth)
     x, y = make_pair(x, y)[:2]
     check_finite("x", x)
@@ -61,7 +62,7 @@ def two_sample_test(
     center = pool.center(Pair(rows[:-1], rows[-1:]))
     if isinstance(sigma, str):
         sigma = pool.median(Pair(rows, rows[:0]))
-    draw = shared_draw(num_frequencies, x.shape[1], kernel, seed, x.device)
+    draw = shared_draw(recipe, x.shape[1], x.device)
     scale = frequency_scale(draw.tail, sigma, dtype)
 
     def distance(parts: Iterator[tuple[Tensor, np.ndarray]]) -> Tensor:

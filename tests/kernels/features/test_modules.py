@@ -106,7 +106,7 @@ def test_loading_other_features_is_refused(other, message):
 def test_a_newer_format_is_refused():
     state = fk.RFMMDLoss().state_dict()
     state["recipe"][0] += 1
-    with pytest.raises(RuntimeError, match="format version 2"):
+    with pytest.raises(RuntimeError, match="format version 3"):
         fk.RFMMDLoss().load_state_dict(state)
 
 
@@ -146,3 +146,39 @@ def test_resampling_leaves_a_pending_backward_pass_intact():
 def test_bad_settings_are_refused_by_name(options, message):
     with pytest.raises(ValueError, match=message):
         fk.RandomFeatures(3, **{"bandwidth": 1.0} | options)
+
+
+def holder(**options):
+    return nn.ModuleDict({"loss": fk.RFMMDLoss(**options), "head": nn.Linear(3, 2)})
+
+
+@pytest.mark.parametrize("bandwidth", ["median", 2.0, [1.0, 3.0]])
+def test_the_state_keeps_its_keys_and_survives_averaging(bandwidth):
+    from flwr.app import ArrayRecord
+    from timm.utils import ModelEmaV3
+
+    x, y, model = torch.randn(9, 3), torch.randn(8, 3), holder(bandwidth=bandwidth, seed=2**32 - 3)
+    keys, average = list(model.state_dict()), ModelEmaV3(model)
+    expected, state = model.loss(x, y), model.state_dict()
+    for _ in range(2):
+        average.update(model)
+    assert list(state) == keys
+    assert average.module.loss(x, y) == expected
+    for changed in (
+        {key: sum(share * value.float() for share in (0.1, 0.2, 0.7)) for key, value in state.items()},
+        {key: torch.tensor(value.numpy()) for key, value in state.items()},
+        ArrayRecord(state).to_torch_state_dict(),
+    ):
+        fresh = holder()
+        fresh.load_state_dict(changed)
+        torch.testing.assert_close(fresh.loss(x, y), expected)
+
+
+def test_a_checkpoint_from_before_the_loss_was_added_loads():
+    old, new = nn.ModuleDict({"head": nn.Linear(3, 2)}), holder(bandwidth=2.0, seed=5)
+    x, y = torch.randn(9, 3), torch.randn(8, 3)
+    new.load_state_dict(old.state_dict())
+    assert torch.equal(new.head.weight, old.head.weight)
+    assert new.loss(x, y) == fk.rf_mmd(x, y, bandwidth=2.0, seed=5)
+    with pytest.raises(RuntimeError, match=r"Missing.*loss\.recipe"):
+        new.load_state_dict({key: value for key, value in new.state_dict().items() if key != "loss.recipe"})

@@ -64,6 +64,18 @@ def check_far_from_the_origin():
     assert_within([fk.rf_mmd(mine(x, 5), mine(y, 16), process_group=dist.group.WORLD)], [fk.rf_mmd(x, y)], 2e-5)
 
 
+def check_the_transform():
+    torch.manual_seed(5)
+    x, y, options = torch.randn(16, 70) + 100, torch.randn(16, 70) + 101, {"sampling": "orthogonal"}
+    x.requires_grad_()
+    actual = fk.rf_mmd(mine(x, 5), mine(y, 0), process_group=dist.group.WORLD, **options)
+    expected = fk.rf_mmd(x, y, **options)
+    ours, theirs = (mine(torch.autograd.grad(value, x)[0], 5) for value in (actual, 2 * expected))
+    assert_within([actual, ours], [expected, theirs], 2e-5)
+    with pytest.raises(ValueError, match="different frequencies"):
+        fk.rf_mmd(x, y, sampling=("orthogonal", "independent")[dist.get_rank()], process_group=dist.group.WORLD)
+
+
 def check_gradient_penalty():
     torch.manual_seed(3)
     x, y, size = torch.randn(16, 3), torch.randn(16, 3), dist.get_world_size()

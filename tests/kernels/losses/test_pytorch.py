@@ -12,9 +12,18 @@ import fedrf_kernels as fk
 from ..formulas import GPU, assert_within, error, value_and_gradients
 
 needs_gpu = pytest.mark.skipif(not GPU, reason="needs a CUDA GPU")
+
+
+def widened(loss):
+    """Wide enough for the fast transform."""
+    return lambda x, y: loss(x.repeat(1, 8), y.repeat(1, 8))
+
+
 LOSSES = {
     "module": fk.RFMMDLoss,
     "options": lambda: fk.RFMMDLoss(bandwidth=[1.0, 2.0], kernel="matern32", unbiased=True),
+    "transform": lambda: widened(fk.RFMMDLoss(sampling="orthogonal", num_frequencies=256)),
+    "transform function": lambda: widened(partial(fk.rf_mmd, sampling="orthogonal", unbiased=True)),
     "function": lambda: partial(fk.rf_mmd, seed=11),
     "exact": lambda: fk.mmd,
     "deepda": fk.compat.MMDLoss,
@@ -42,6 +51,19 @@ def test_compiles_whole_once_for_all_batch_sizes(make):
         for n, m in ((20, 30), (300, 7), (64, 5000)):
             x, y = samples(n, m)
             assert_within(value_and_gradients(compiled, x, y), value_and_gradients(make(), x, y), 2e-5)
+
+
+@pytest.mark.parametrize("sampling", ["independent", "orthogonal"])
+def test_one_compilation_serves_every_instance_seed_and_resample(sampling):
+    x, y = torch.randn(20, 40), torch.randn(30, 40) + 1
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for seed in range(10):
+            ours, eager = (fk.RFMMDLoss(num_frequencies=64, sampling=sampling, seed=seed) for _ in range(2))
+            ours.compile(fullgraph=True, backend="aot_eager")
+            for _ in range(2):
+                assert_within(value_and_gradients(ours, x, y), value_and_gradients(eager, x, y), 2e-5)
+                ours.resample()
+                eager.resample()
 
 
 def test_compiles_with_weights_and_labels(loss):

@@ -11,6 +11,6 @@ def test_two_ranks_equal_one_process(tmp_path):
         for rank in range(2)
     )
     try:
-        assert finish(first)[0].count("check_") == finish(second)[0].count("check_") == 5
+        assert finish(first)[0].count("check_") == finish(second)[0].count("check_") == 6
     finally:
         second.kill()

@@ -2,8 +2,10 @@
 
 import os
 import platform
+import shutil
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -96,18 +98,38 @@ def test_a_killed_build_and_simultaneous_first_calls_succeed(tmp_path):
     assert not list((tmp_path / "cache").rglob("*.build-*"))
 
 
+def compile_check(compiler, program, *flags):
+    includes = [f"-I{path}" for path in (ROOT / "csrc", *cpp_extension.include_paths())]
+    options = ["-std=c++20", "-O1", "-ffp-contract=fast", "-Wno-psabi", *flags, *includes]
+    subprocess.run([compiler, *options, Path(__file__).with_name("kernel_check.cpp"), "-o", program], check=True)
+
+
+OTHER_SETS = [[], ["-DFEDRF_EMULATE_AVX512"], _extension.INSTRUCTION_SETS["AVX512"]]
+
+
 @pytest.mark.parametrize(
     "flags",
-    [[], ["-DFEDRF_EMULATE_AVX512"], *_extension.INSTRUCTION_SETS.values()] if X86 else [[]],
+    [_extension.INSTRUCTION_SETS["AVX2"], *(pytest.param(f, marks=pytest.mark.slow) for f in OTHER_SETS)]
+    if X86
+    else [[]],
     ids=lambda flags: flags[0] if flags else "portable",
 )
 def test_each_instruction_set_under_address_sanitizer(flags, tmp_path):
-    includes = [f"-I{path}" for path in (ROOT / "csrc", *cpp_extension.include_paths())]
-    source, program = Path(__file__).with_name("kernel_check.cpp"), tmp_path / "check"
-    options = ["-std=c++20", "-O1", "-ffp-contract=fast", "-Wno-psabi", "-fsanitize=address", *flags, *includes]
-    subprocess.run([os.environ.get("CXX", "c++"), *options, source, "-o", program], check=True)
+    compile_check(os.environ.get("CXX", "c++"), tmp_path / "check", "-fsanitize=address", *flags)
     needs = next((name for name, known in _extension.INSTRUCTION_SETS.items() if known == flags), None)
     if needs and torch.backends.cpu.get_cpu_capability() not in (needs, "AVX512"):
         pytest.skip(f"it compiles, but this processor has no {needs}")
-    result = subprocess.run([program], capture_output=True, text=True, env={"ASAN_OPTIONS": "detect_leaks=0"})
+    result = subprocess.run(
+        [tmp_path / "check"], capture_output=True, text=True, env={"ASAN_OPTIONS": "detect_leaks=0"}
+    )
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not X86 or sys.platform != "linux", reason="cross-compiles from x86-64 Linux")
+def test_neon_under_emulation(tmp_path):
+    tools = ("aarch64-linux-gnu-g++", "qemu-aarch64")
+    assert all(map(shutil.which, tools)), "Install Debian's g++-aarch64-linux-gnu and qemu-user."
+    compile_check(tools[0], tmp_path / "check", "-O3", "-static")
+    result = subprocess.run([tools[1], tmp_path / "check"], capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (0, "NEON\n"), result.stderr

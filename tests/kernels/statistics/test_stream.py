@@ -65,7 +65,7 @@ def test_a_file_of_format_version_1_opens():
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda tensors, header: header.update(format_version="2"), "format version 2"),
+        (lambda tensors, header: header.update(format_version="3"), "format version 3"),
         (lambda tensors, header: header.pop("format"), "other tensors"),
         (lambda tensors, header: tensors["features.omega_3"].mul_(2), "fingerprint"),
         (lambda tensors, header: tensors["sum"].fill_(math.nan), "damaged"),

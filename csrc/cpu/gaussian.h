@@ -1,11 +1,21 @@
 // What the exact Gaussian MMD does to a tile between its matrix products, in one pass instead of a dozen.
-#include <algorithm>
+#pragma once
 
-#include "kernel.h"
-#include "trig.h"
+#include "matrix.h"
+#include "simd/trig.h"
 
 namespace fedrf::cpu {
-namespace {
+
+// A tile of the exact MMD. Rows of `values` and of `table` can be read up to a multiple of kRowAlignment further.
+struct GaussianTile {
+  float* values;  // Inner products on entry; on return, dk/dr² times each pair's coefficient.
+  int64_t values_step;
+  const float* table;  // Five rows with a column per sample: its squared norm, its two weights v, and v·mix.
+  int64_t table_step;
+  Range rows, columns;  // The tile's samples.
+  const float* gammas;  // 1/σ²
+  int64_t bands;
+};
 
 // Taylor's series of (2^f − 1)/f, which on [−½, ½] is exact to float32.
 constexpr float kPower[] = {1.52527338e-5f, 1.54035304e-4f, 1.33335581e-3f, 9.61812911e-3f,
@@ -35,9 +45,9 @@ FEDRF_INLINE void profile(const GaussianTile& tile, const Vec (&squares)[kCount]
   }
 }
 
-}  // namespace
-
-void gaussian_rows(const GaussianTile& tile, Range rows, double* row_sums, float* column_sums) {
+// For `rows` of the tile, adds three sums to `row_sums` (rows, 3) and to `column_sums` (3, values_step):
+// of k − 1 times either weight, and of the new values.
+inline void gaussian_rows(const GaussianTile& tile, Range rows, double* row_sums, float* column_sums) {
   constexpr int64_t kRun = 32 * kLanes;  // Float sums of many equal terms drift, so they move to double this often.
   const int64_t step = tile.table_step, width = tile.columns.size(), diagonal = tile.rows.begin - tile.columns.begin;
   const float* columns = tile.table + tile.columns.begin;

@@ -1,7 +1,7 @@
 // With upstream gradients a and b of the cosines and sines, a phase's slope is Σ_groups w·(b·cos z − a·sin z).
 // Then dx = (scale · slope)ᵀ Ω,  dΩ = (scale · slope) x,  dscale = Σ slope · xΩᵀ,  dw = a·cos z + b·sin z.
+#include "../simd/trig.h"
 #include "block.h"
-#include "trig.h"
 
 namespace fedrf::cpu {
 namespace {
@@ -16,7 +16,7 @@ struct BackwardSpace {
         cosines(arena.panels(frequency_chunk(problem))),
         sines(arena.panels(frequency_chunk(problem))),
         sine_factors(arena.panels(frequency_chunk(problem))),
-        x_grad(arena.panels(round_up(problem.dim, 4))),
+        x_grad(arena.panels(padded_width(problem))),
         weights_grad(arena.panels(round_up(problem.groups, 4))),
         omega(arena.floats(frequency_chunk(problem) * kColumns)) {}
 
@@ -41,7 +41,7 @@ void slopes_from_one_sine(const Problem& problem, const Upstream& upstream, cons
                           Range chunk, const float* gain) {
   const float *turns = problem.turns + chunk.begin, *offset = upstream.offset + chunk.begin;
   const bool plain = space.block.is_plain();
-  float amplitude[kLongestChunk];
+  float amplitude[kChunk];
   for (int64_t j = chunk.begin; j < chunk.end; ++j) {
     amplitude[j - chunk.begin] = upstream.amplitude[j] * (gain ? gain[j] : 1.f);
   }
@@ -108,6 +108,7 @@ void add_scale_grad(const Upstream& upstream, const BackwardSpace& space, Panels
 }
 
 void add_x_grad(const Problem& problem, const BackwardSpace& space, Range chunk, Range columns) {
+  if (problem.transform.width) return space.block.scatter_slopes(chunk, space.slopes, space.x_grad);
   for (int64_t k = columns.begin; k < columns.end; k += kColumns) {
     const Range piece = part(k, kColumns, columns.end);
     read(problem.omega, chunk, piece, space.omega, kColumns);
@@ -152,7 +153,13 @@ void backward(const Problem& problem, const Upstream& upstream, Range rows, Rang
                  gradients.omega_sums + j * problem.dim + columns.begin, problem.dim);
       }
     }
-    if (gradients.x.data) block.store(space.x_grad, gradients.x, columns);
+    if (gradients.x.data && problem.transform.width) {
+      block.for_each_strip(space.x_grad, [&](Range lanes, Vec* turned, int64_t, int) {
+        first_stage_transposed(problem, lanes, Vec{} + 1.f, turned, gradients.x);
+      });
+    } else if (gradients.x.data) {
+      block.store(space.x_grad, gradients.x, columns);
+    }
     if (need_weights) block.store(space.weights_grad, gradients.weights, {0, problem.groups});
   });
 }

@@ -1,9 +1,6 @@
 // Divides a call among threads. Shares are fixed and summed in order, so equal inputs give equal bits.
-#include "entry.h"
-
 #include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
@@ -15,15 +12,15 @@
 #include <sys/mman.h>
 #endif
 
+#include "../operators.h"
+#include "../simd/trig.h"
 #include "kernel.h"
-#include "trig.h"
 
 namespace fedrf::cpu {
 namespace {
 
 constexpr int64_t kBlockRows = 256;
-constexpr double kWorkPerThread = 1 << 19;  // Multiply-adds that repay waking a thread.
-constexpr int64_t kFewestTurns = 8, kMostTurns = 32;  // Shares for each thread, where it gets several.
+constexpr int64_t kFewestShares = 8, kMostShares = 32;  // For each thread, where it gets several.
 constexpr int64_t kSpareSumBytes = 1 << 20;           // For each thread. Clearing more would cost what it gains.
 
 Matrix view(const Tensor& tensor) {
@@ -50,28 +47,53 @@ struct Call {
        const MaybeTensor& any_center, const Tensor& phases)
       : scale(any_scale.contiguous()), center(any_center ? any_center->contiguous() : Tensor()) {
     problem.x = view(x);
-    problem.omega = view(omega);
     problem.weights = weights ? view(*weights) : Matrix{};
-    problem.rows = x.size(0), problem.dim = x.size(1), problem.frequencies = omega.size(0);
+    problem.rows = x.size(0), problem.dim = x.size(1), problem.frequencies = scale.numel();
     problem.groups = weights ? weights->size(1) : 1;
     problem.kept_rows = phases.size(0);
     problem.block_rows = kBlockRows;
-    TORCH_CHECK(x.numel() > 0 && omega.numel() > 0 && problem.groups > 0 && omega.size(1) == problem.dim &&
-                    scale.numel() == problem.frequencies && (!weights || weights->size(0) == problem.rows) &&
+    TORCH_CHECK(x.numel() > 0 && problem.frequencies > 0 && problem.groups > 0 &&
+                    (!weights || weights->size(0) == problem.rows) &&
                     (!any_center || center.numel() == problem.dim) && phases.is_contiguous() &&
                     phases.size(1) == problem.frequencies && problem.kept_rows % kRowAlignment == 0,
                 "fedrf: the shapes of the kernel's arguments do not fit together");
+    if (omega.dim() == 1) {
+      read_plan(omega);
+    } else {
+      problem.omega = view(omega);
+      TORCH_CHECK(omega.size(0) == problem.frequencies && omega.size(1) == problem.dim, "fedrf: Ω does not fit");
+    }
     const float* scales = scale.const_data_ptr<float>();
-    for (int64_t j = 0; j < problem.frequencies; ++j) turns.push_back(scales[j] / kTurn);
+    turns.resize(round_up(problem.frequencies, kChunk));
+    for (int64_t j = 0; j < problem.frequencies; ++j) turns[j] = scales[j] / kTurn;
     problem.turns = turns.data();
     problem.center = any_center ? center.const_data_ptr<float>() : nullptr;
     problem.phases = const_cast<float*>(phases.const_data_ptr<float>());
     normaliser = 1 / (std::sqrt(double(problem.frequencies)) * (weights ? 1 : problem.rows));
   }
 
+  // The plan holds the block size, then the columns' signs, the sources and their gains.
+  void read_plan(const Tensor& plan) {
+    const int32_t* entries = plan.const_data_ptr<int32_t>();
+    const int64_t slots = round_up(problem.frequencies, kChunk), width = plan.numel() - 1 - 2 * slots;
+    TORCH_CHECK(plan.is_cpu() && plan.is_contiguous() && width >= problem.dim && entries[0] >= 16 &&
+                    (entries[0] & (entries[0] - 1)) == 0 && width % entries[0] == 0 && problem.kept_rows == 0,
+                "fedrf: the transform does not fit the samples");
+    const int32_t* sources = entries + 1 + width;
+    const auto [least, most] = std::minmax_element(sources, sources + slots);
+    TORCH_CHECK(*least >= 0 && *most < width, "fedrf: the transform reads past its columns");
+    factors.assign(entries + 1, sources);
+    factors.insert(factors.end(), sources + slots, sources + 2 * slots);
+    problem.transform = {entries[0], width, factors.data(), sources, factors.data() + width};
+    // Wide strips leave the second-level cache soon. Many groups repay that, as their sums are added once a block.
+    if (problem.groups < 32 && width > 256) problem.block_rows = kRowAlignment;
+  }
+
+  bool by_strips() const { return problem.transform.width && problem.groups == 1; }
+
   Tensor scale, center;
-  std::vector<float> turns;
-  Problem problem;
+  std::vector<float> turns, factors;
+  Problem problem{};
   double normaliser;
 };
 
@@ -84,10 +106,12 @@ Range share(int64_t total, int64_t unit, int64_t index, int64_t count) {
 struct Grid {
   Grid(Problem& problem, int64_t (*scratch_floats)(const Problem&), int64_t sum_bytes, int64_t most_slices,
        int64_t scratch_bytes) {
-    const double work = double(problem.rows) * problem.frequencies * (problem.dim + 2 * problem.groups + 16);
+    const int64_t width = problem.transform.width, depth = width ? 16 : problem.dim;
+    const double work = double(problem.rows) * (problem.frequencies * (depth + 2 * problem.groups + 16) + 16 * width);
+    if (width) most_slices = 1;
     int64_t threads = std::clamp<double>(work / kWorkPerThread, 1, at::get_num_threads());
     const auto affordable = [&] { return scratch_bytes / (4 * scratch_floats(problem) + sum_bytes); };
-    problem.block_rows = std::min(kBlockRows, round_up(ceil_div(problem.rows, threads), kRowAlignment));
+    problem.block_rows = std::min(problem.block_rows, round_up(ceil_div(problem.rows, threads), kRowAlignment));
     while (affordable() < threads && problem.block_rows > kRowAlignment) problem.block_rows -= kRowAlignment;
     threads = std::clamp<int64_t>(affordable(), 1, threads);
 
@@ -103,8 +127,8 @@ struct Grid {
 
     // Cores differ in speed, and other programs interrupt them. With many small shares, the faster ones take more.
     const int64_t spare = std::min(kSpareSumBytes, scratch_bytes / scratch.size(0) - 4 * scratch.size(1));
-    const int64_t turns = std::min({problem.rows / (row_shares * problem.block_rows), spare / sum_bytes, kMostTurns});
-    if (row_shares > 1 && turns >= kFewestTurns) row_shares *= turns, row_unit = problem.block_rows;
+    const int64_t each = std::min({problem.rows / (row_shares * problem.block_rows), spare / sum_bytes, kMostShares});
+    if (row_shares > 1 && each >= kFewestShares) row_shares *= each, row_unit = problem.block_rows;
   }
 
   // Each share has sums of its own, so the result does not depend on which thread takes it.
@@ -151,10 +175,12 @@ Tensor sketch_forward(const Tensor& x, const Tensor& omega, const MaybeTensor& w
   Call call(x, omega, weights, scale, center, phases);
   Problem& problem = call.problem;
   const int64_t count = problem.frequencies;
-  const Grid grid(problem, forward_scratch, 16 * problem.groups * count, count / 48, scratch_bytes);
+  const auto scratch_floats = call.by_strips() ? strips_scratch : forward_scratch;
+  const Grid grid(problem, scratch_floats, 16 * problem.groups * count, count / 48, scratch_bytes);
   const Tensor sums = at::zeros({grid.row_shares, problem.groups, 2 * count}, at::kDouble);
   prefer_huge_pages(phases);
   grid.run(problem, [&](int64_t row_share, Range rows, int64_t slice, float* scratch) {
+    if (call.by_strips()) return forward_by_strips(problem, rows, scratch, share_of(sums, row_share));
     forward(problem, rows, share(count, kTileRows, slice, grid.slices), scratch, share_of(sums, row_share));
   });
   // Nothing reads the panels past the last row, but they are part of an operator's result.
@@ -173,7 +199,7 @@ std::array<MaybeTensor, 4> sketch_backward(const Tensor& any_grad, const Tensor&
 
   const Tensor dense_grad = any_grad.contiguous();
   const float* raw = dense_grad.const_data_ptr<float>();
-  std::vector<float> grad(dense_grad.numel()), amplitude(count), offset(count);
+  std::vector<float> grad(dense_grad.numel()), amplitude(call.turns.size()), offset(call.turns.size());
   for (size_t i = 0; i < grad.size(); ++i) grad[i] = raw[i] * call.normaliser;
   for (int64_t j = 0; problem.groups == 1 && j < count; ++j) {
     // An offset within a quarter turn of 0 keeps small slopes accurate, where a half turn would round them away.
@@ -185,7 +211,9 @@ std::array<MaybeTensor, 4> sketch_backward(const Tensor& any_grad, const Tensor&
 
   // Every slice of columns needs all slopes, which are cheap only where the phases were kept.
   const int64_t most_slices = problem.rows <= problem.kept_rows ? problem.dim / 96 : 1;
-  const Grid grid(problem, backward_scratch, 8 * count * (needs[1] * problem.dim + 1), most_slices, scratch_bytes);
+  const bool by_strips = call.by_strips() && !needs[2];
+  const Grid grid(problem, by_strips ? strips_scratch : backward_scratch, 8 * count * (needs[1] * problem.dim + 1),
+                  most_slices, scratch_bytes);
   std::array<MaybeTensor, 4> grads;
   if (needs[0]) prefer_huge_pages(*(grads[0] = at::empty(x.sizes(), x.scalar_type())));
   if (needs[2]) grads[2] = at::empty({problem.rows, problem.groups}, at::kFloat);
@@ -194,65 +222,12 @@ std::array<MaybeTensor, 4> sketch_backward(const Tensor& any_grad, const Tensor&
   const Matrix x_grad = needs[0] ? view(*grads[0]) : Matrix{}, weights_grad = needs[2] ? view(*grads[2]) : Matrix{};
   grid.run(problem, [&](int64_t row_share, Range rows, int64_t slice, float* scratch) {
     const Gradients out{x_grad, weights_grad, share_of(omega_sums, row_share), share_of(scale_sums, row_share)};
+    if (by_strips) return backward_by_strips(problem, upstream, rows, scratch, out);
     backward(problem, upstream, rows, share(problem.dim, 48, slice, grid.slices), scratch, out);
   });
   if (needs[1]) grads[1] = total(omega_sums, 1);
   if (needs[3]) grads[3] = total(scale_sums, 1);
   return grads;
-}
-
-Tensor median_distance(const Tensor& any_rows) {
-  constexpr int64_t kSide = 24;  // Two such ranges of wide rows fit L2.
-  const Tensor rows = any_rows.contiguous();
-  const int64_t count = rows.size(0), dim = rows.size(1);
-  const float* data = rows.const_data_ptr<float>();
-  std::vector<std::pair<Range, Range>> tiles;
-  for (int64_t i = 0; i < count; i += kSide) {
-    for (int64_t j = i; j < count; j += kSide) {
-      tiles.emplace_back(Range{i, std::min(i + kSide, count)}, Range{j, std::min(j + kSide, count)});
-    }
-  }
-  std::vector<float> squares(count * count);
-  const int64_t grain = kWorkPerThread / (kSide * kSide * (dim + 16)) + 1;
-  at::parallel_for(0, tiles.size(), grain, [&](int64_t begin, int64_t end) {
-    for (int64_t t = begin; t < end; ++t) {
-      squared_distances(data, count, dim, tiles[t].first, tiles[t].second, squares.data());
-    }
-  });
-  auto end = squares.begin();
-  for (int64_t i = 0; i < count; ++i) {
-    for (int64_t j = i + 1; j < count; ++j) {
-      if (const float square = squares[i * count + j]; square > 0) *end++ = square;
-    }
-  }
-  if (end == squares.begin()) return at::scalar_tensor(NAN, at::kFloat);
-  const auto middle = squares.begin() + (end - squares.begin() - 1) / 2;
-  std::nth_element(squares.begin(), middle, end);
-  return at::scalar_tensor(std::sqrt(*middle), at::kFloat);
-}
-
-void gaussian_tile(const Tensor& values, int64_t row, int64_t column, const Tensor& table, const Tensor& gammas,
-                   const Tensor& sums) {
-  constexpr int64_t kStrip = 32;  // Rows whose column sums are kept apart, in float.
-  const int64_t rows = values.size(0), width = values.size(1), step = values.stride(0);
-  TORCH_CHECK(step >= round_up(width, kRowAlignment) && values.stride(1) == 1 && table.is_contiguous() &&
-                  table.size(0) == 5 && table.size(1) >= sums.size(0) + kRowAlignment && sums.is_contiguous() &&
-                  sums.size(1) == 3 && std::max(row + rows, column + width) <= sums.size(0) && gammas.is_contiguous(),
-              "fedrf: the shapes of the kernel's arguments do not fit together");
-  const GaussianTile tile{values.mutable_data_ptr<float>(), step, table.const_data_ptr<float>(), table.size(1),
-                          {row, row + rows}, {column, column + width}, gammas.const_data_ptr<float>(), gammas.numel()};
-  double* out = sums.mutable_data_ptr<double>();
-  const int64_t strips = ceil_div(rows, kStrip);
-  std::vector<float> column_sums(strips * 3 * step);
-  at::parallel_for(0, strips, 2, [&](int64_t begin, int64_t end) {
-    for (int64_t s = begin; s < end; ++s) {
-      gaussian_rows(tile, {s * kStrip, std::min(rows, (s + 1) * kStrip)}, out + 3 * row, &column_sums[s * 3 * step]);
-    }
-  });
-  // A tile on the diagonal is its own mirror image.
-  for (int64_t part = 0; row != column && part < 3 * strips; ++part) {
-    for (int64_t j = 0; j < width; ++j) out[3 * (column + j) + part % 3] += column_sums[part * step + j];
-  }
 }
 
 }  // namespace fedrf::cpu

@@ -1,4 +1,4 @@
-// The CPU back end on tensors. The arguments are those of the operators in fedrf_kernels/_ops.py.
+// The CPU back end on tensors. The arguments are those of the operators in fedrf_kernels/_sketch/operator.py.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -10,6 +10,8 @@ namespace fedrf::cpu {
 
 using at::Tensor;
 using MaybeTensor = std::optional<Tensor>;
+
+constexpr double kWorkPerThread = 1 << 19;  // Multiply-adds that repay waking a thread.
 
 // Returns the sketch and fills `phases`.
 Tensor sketch_forward(const Tensor& x, const Tensor& omega, const MaybeTensor& weights, const Tensor& scale,

@@ -1,11 +1,12 @@
-#include <algorithm>
+#pragma once
 
-#include "kernel.h"
-#include "vector.h"
+#include "matrix.h"
+#include "simd/vector.h"
 
 namespace fedrf::cpu {
 
-void squared_distances(const float* x, int64_t rows, int64_t dim, Range first, Range second, float* out) {
+// Squared distances by direct differences, between rows i < j of two ranges of a dense matrix. `out` is (rows, rows).
+inline void squared_distances(const float* x, int64_t rows, int64_t dim, Range first, Range second, float* out) {
   constexpr int kSide = kTileVectors == 4 ? 4 : 3;
   const int64_t whole = dim / kLanes * kLanes;
   for (int64_t i = first.begin; i < first.end; i += kSide) {

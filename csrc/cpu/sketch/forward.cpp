@@ -1,5 +1,6 @@
+// The sketch of a block of rows at a time.
+#include "../simd/trig.h"
 #include "block.h"
-#include "trig.h"
 
 namespace fedrf::cpu {
 namespace {

@@ -1,78 +1,14 @@
 // One block of samples in a thread's scratch: loading it, computing its phases and storing results.
 #pragma once
 
-#include <c10/util/BFloat16.h>
-#include <c10/util/Half.h>
-
 #include <cmath>
-#include <cstring>
 
-#include "kernel.h"
-#include "tiles.h"
+#include "memory.h"
+#include "transform.h"
 
 namespace fedrf::cpu {
 
 constexpr int64_t kDepth = 256;  // Columns of Ω per pass: a strip stays in L1, and the block's share of x in L2.
-constexpr float kTame = 1e15f;   // In a row of weight 0, larger values and NaN are read as 0. See TAME in Python.
-
-// Hands out consecutive parts of the scratch. Without memory, it only counts them.
-class Arena {
- public:
-  Arena(float* memory, int64_t block_rows) : memory_(memory), panels_(block_rows / kPanelWidth) {}
-
-  float* floats(int64_t count) {
-    float* start = memory_ ? memory_ + used_ : nullptr;
-    used_ += round_up(count, 16);
-    return start;
-  }
-  Panels panels(int64_t rows) {
-    // An odd number of cache lines apart, or the same row of every panel would compete for one cache set.
-    const int64_t stride = (ceil_div(rows * kPanelWidth, 16) | 1) * 16;
-    return {floats(stride * panels_), stride};
-  }
-  int64_t used() const { return used_; }
-
- private:
-  float* memory_;
-  int64_t panels_, used_ = 0;
-};
-
-template <class Function>
-FEDRF_INLINE void with_type(const Matrix& matrix, Function function) {
-  switch (matrix.dtype) {
-    case Dtype::kFloat32: return function(static_cast<float*>(matrix.data));
-    case Dtype::kBFloat16: return function(static_cast<c10::BFloat16*>(matrix.data));
-    case Dtype::kFloat16: return function(static_cast<c10::Half*>(matrix.data));
-  }
-}
-
-// Copies a rectangle of `matrix` to `out` as floats, `out_step` apart from row to row.
-inline void read(const Matrix& matrix, Range rows, Range columns, float* __restrict out, int64_t out_step) {
-  with_type(matrix, [&](const auto* data) {
-    const int64_t count = columns.size(), step = matrix.column_step;
-    for (int64_t row = rows.begin; row < rows.end; ++row, out += out_step) {
-      const auto* __restrict in = data + row * matrix.row_step + columns.begin * step;
-      if (step == 1) {
-        for (int64_t k = 0; k < count; ++k) out[k] = static_cast<float>(in[k]);
-      } else {
-        for (int64_t k = 0; k < count; ++k) out[k] = static_cast<float>(in[k * step]);
-      }
-    }
-  });
-}
-
-// Asks for a rectangle ahead of `read`. The hardware does not foresee short pieces of many rows.
-inline void prefetch(const Matrix& matrix, Range rows, Range columns) {
-  with_type(matrix, [&](const auto* data) {
-    for (int64_t row = rows.begin; row < rows.end; ++row) {
-      for (int64_t k = columns.begin; k < columns.end; k += 64 / sizeof(*data)) {
-        __builtin_prefetch(data + row * matrix.row_step + k * matrix.column_step, 0, 2);
-      }
-    }
-  });
-}
-
-inline Range part(int64_t begin, int64_t size, int64_t end) { return {begin, std::min(begin + size, end)}; }
 
 // out[column · out_step + row] = in[row · in_step + column], for sizes that are multiples of 4.
 inline void transpose(const float* in, int64_t in_step, int64_t rows, int64_t columns, float* out, int64_t out_step) {
@@ -90,13 +26,18 @@ inline void transpose(const float* in, int64_t in_step, int64_t rows, int64_t co
   }
 }
 
+// Rows of the panels that hold the samples or their gradient.
+inline int64_t padded_width(const Problem& problem) {
+  return problem.transform.width ? problem.transform.width : round_up(problem.dim, 4);
+}
+
 class Block {
  public:
   Block(const Problem& problem, Arena& arena)
-      : x(arena.panels(round_up(problem.dim, 4))),
+      : x(arena.panels(padded_width(problem))),
         weights(arena.panels(round_up(problem.groups, 4))),
         problem_(problem),
-        strip_(arena.floats(kTileRows * kDepth)) {}
+        strip_(arena.floats(std::max(kTileRows * kDepth, kChunk * kLanes))) {}
 
   const Panels x, weights;
   Range rows{};
@@ -113,6 +54,13 @@ class Block {
   }
 
   void load_samples() {
+    if (problem_.transform.width) {
+      return for_each_strip(x, [&](Range lanes, Vec* turned, int64_t panel, int v) {
+        Bits idle = weights.at(panel)[v] == 0.f;
+        for (int64_t group = 1; group < problem_.groups; ++group) idle &= weights.at(panel, group)[v] == 0.f;
+        first_stage(problem_, lanes, idle, turned);
+      });
+    }
     load(problem_.x, problem_.dim, problem_.center, x);
     if (!problem_.weights.data) return;
     for (int64_t i = 0; i < rows.size(); ++i) {
@@ -129,6 +77,15 @@ class Block {
 
   // z = Ω xᵀ for these frequencies, before the scale.
   void compute_phases(Range frequencies, Panels z) const {
+    if (problem_.transform.width) {
+      return for_each_strip(x, [&](Range, const Vec* turned, int64_t panel, int v) {
+        Vec* chunk = reinterpret_cast<Vec*>(strip_);
+        Lookahead nothing;
+        gather(problem_.transform, frequencies.begin, turned, chunk, nothing);
+        pass<16>(chunk, kChunk, 16);
+        for (int64_t j = 0; j < frequencies.size(); ++j) z.at(panel, j)[v] = chunk[j];
+      });
+    }
     for (int64_t k = 0; k < problem_.dim; k += kDepth) {
       const Range columns = part(k, kDepth, problem_.dim);
       for (int64_t j = frequencies.begin; j < frequencies.end; j += kTileRows) {
@@ -138,6 +95,28 @@ class Block {
         multiply({strip_, kDepth, 1}, strip.size(), columns.size(), x.from_row(k), panels,
                  z.from_row(j - frequencies.begin), k > 0);
       }
+    }
+  }
+
+  // The transpose of the second stage: adds the slopes of these frequencies to the gradient of the first's results.
+  void scatter_slopes(Range frequencies, Panels slopes, Panels to) const {
+    for_each_strip(to, [&](Range, Vec* turned, int64_t panel, int v) {
+      if (frequencies.begin == 0) std::fill_n(turned, problem_.transform.width, Vec{});
+      Vec* chunk = reinterpret_cast<Vec*>(strip_);
+      for (int64_t j = 0; j < kChunk; ++j) chunk[j] = j < frequencies.size() ? slopes.at(panel, j)[v] : Vec{};
+      pass<16>(chunk, kChunk, 16);
+      Lookahead nothing;
+      scatter(problem_.transform, frequencies.begin, chunk, turned, nothing);
+    });
+  }
+
+  // With a transform, a panel holds one strip after another: all columns of kLanes samples.
+  template <class Visit>
+  void for_each_strip(Panels of, Visit visit) const {
+    for (int64_t strip = 0; strip < panels * kTileVectors; ++strip) {
+      const int64_t panel = strip / kTileVectors, v = strip % kTileVectors;
+      const Range lanes = part(std::min(rows.begin + strip * kLanes, rows.end), kLanes, rows.end);
+      visit(lanes, of.at(panel) + v * problem_.transform.width, panel, v);
     }
   }
 
@@ -203,7 +182,8 @@ void for_each_block(const Problem& problem, Range rows, Visit visit) {
 }
 
 // Frequencies that are worked on at once. With one pass over dim, their phases stay near L1.
-constexpr int64_t kLongestChunk = 132;
-inline int64_t frequency_chunk(const Problem& problem) { return problem.dim <= kDepth / 2 ? 48 : kLongestChunk; }
+inline int64_t frequency_chunk(const Problem& problem) {
+  return problem.transform.width ? kChunk : problem.dim <= kDepth / 2 ? 48 : 132;
+}
 
 }  // namespace fedrf::cpu

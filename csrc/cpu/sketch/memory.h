@@ -1,0 +1,92 @@
+// A thread's scratch, and reading matrices of any dtype and strides.
+#pragma once
+
+#include <c10/util/BFloat16.h>
+#include <c10/util/Half.h>
+
+#include "../simd/tiles.h"
+#include "kernel.h"
+
+namespace fedrf::cpu {
+
+constexpr float kTame = 1e15f;  // In a row of weight 0, larger values and NaN are read as 0. See TAME in Python.
+
+// Hands out consecutive parts of the scratch. Without memory, it only counts them.
+class Arena {
+ public:
+  Arena(float* memory, int64_t block_rows) : memory_(memory), panels_(block_rows / kPanelWidth) {}
+
+  float* floats(int64_t count) {
+    float* start = memory_ ? memory_ + used_ : nullptr;
+    used_ += round_up(count, 16);
+    return start;
+  }
+  Vec* vectors(int64_t count) { return reinterpret_cast<Vec*>(floats(count * kLanes)); }
+  Panels panels(int64_t rows) {
+    // An odd number of cache lines apart, or the same row of every panel would compete for one cache set.
+    const int64_t stride = (ceil_div(rows * kPanelWidth, 16) | 1) * 16;
+    return {floats(stride * panels_), stride};
+  }
+  int64_t used() const { return used_; }
+
+ private:
+  float* memory_;
+  int64_t panels_, used_ = 0;
+};
+
+template <class Function>
+FEDRF_INLINE void with_type(const Matrix& matrix, Function function) {
+  switch (matrix.dtype) {
+    case Dtype::kFloat32: return function(static_cast<float*>(matrix.data));
+    case Dtype::kBFloat16: return function(static_cast<c10::BFloat16*>(matrix.data));
+    case Dtype::kFloat16: return function(static_cast<c10::Half*>(matrix.data));
+  }
+}
+
+// Copies a rectangle of `matrix` to `out` as floats, `out_step` apart from row to row.
+inline void read(const Matrix& matrix, Range rows, Range columns, float* __restrict out, int64_t out_step) {
+  with_type(matrix, [&](const auto* data) {
+    const int64_t count = columns.size(), step = matrix.column_step;
+    for (int64_t row = rows.begin; row < rows.end; ++row, out += out_step) {
+      const auto* __restrict in = data + row * matrix.row_step + columns.begin * step;
+      if (step == 1) {
+        for (int64_t k = 0; k < count; ++k) out[k] = static_cast<float>(in[k]);
+      } else {
+        for (int64_t k = 0; k < count; ++k) out[k] = static_cast<float>(in[k * step]);
+      }
+    }
+  });
+}
+
+// Asks for a rectangle ahead of `read`. The hardware does not foresee short pieces of many rows.
+inline void prefetch(const Matrix& matrix, Range rows, Range columns) {
+  with_type(matrix, [&](const auto* data) {
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      for (int64_t k = columns.begin; k < columns.end; k += 64 / sizeof(*data)) {
+        __builtin_prefetch(data + row * matrix.row_step + k * matrix.column_step, 0, 2);
+      }
+    }
+  });
+}
+
+// Asks for the memory of rows that come next, a few lines at each step, so that it arrives during the arithmetic.
+class Lookahead {
+ public:
+  Lookahead() = default;
+  Lookahead(const Matrix& matrix, Range rows, int64_t dim, int64_t steps) {
+    if (matrix.column_step != 1 || matrix.row_step != dim || rows.size() <= 0) return;
+    const int64_t row_bytes = dim * (matrix.dtype == Dtype::kFloat32 ? 4 : 2);
+    next_ = static_cast<const char*>(matrix.data) + rows.begin * row_bytes;
+    end_ = next_ + rows.size() * row_bytes;
+    lines_ = ceil_div(end_ - next_, 64 * steps);
+  }
+  FEDRF_INLINE void step() {
+    for (int64_t line = 0; line < lines_ && next_ < end_; ++line, next_ += 64) __builtin_prefetch(next_, 0, 2);
+  }
+
+ private:
+  const char *next_ = nullptr, *end_ = nullptr;
+  int64_t lines_ = 0;
+};
+
+}  // namespace fedrf::cpu
