@@ -37,6 +37,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("cpu_forward", torch::wrap_pybind_function_no_gil(fedrf::cpu::sketch_forward));
   module.def("cpu_backward", torch::wrap_pybind_function_no_gil(fedrf::cpu::sketch_backward));
   module.def("cpu_median_distance", torch::wrap_pybind_function_no_gil(fedrf::cpu::median_distance));
-  module.def("cpu_gaussian_tile", torch::wrap_pybind_function_no_gil(fedrf::cpu::gaussian_tile));
+  module.def("cpu_gaussian_form", torch::wrap_pybind_function_no_gil(fedrf::cpu::gaussian_form));
+  module.def("cpu_gaussian_mmd", torch::wrap_pybind_function_no_gil(fedrf::cpu::gaussian_mmd));
   module.def("build_info", build_info);
 }

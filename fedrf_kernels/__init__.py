@@ -9,9 +9,8 @@ torch.Size([200, 8])
 
 from . import _released, compat  # noqa: F401
 from ._features.random_features import RandomFeatures
-from ._losses.exact import mmd
+from ._losses.api import RFMMDLoss, mmd, rf_mmd
 from ._losses.pool import median_bandwidth
-from ._losses.random import RFMMDLoss, rf_mmd
 from ._runtime.backends import backend_info
 from ._runtime.scratch import set_scratch_limit
 from ._sketch.function import sketch

@@ -53,16 +53,18 @@ def prebuilt_name() -> str:
     return _digest(torch.__version__, sysconfig.get_config_var("EXT_SUFFIX"), compiler_flags(), sources) + ".so"
 
 
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fedrf")
+    return Path(os.environ.get("FEDRF_CACHE_DIR") or default).absolute()
+
+
 def _cached_path() -> Path:
     compiler = os.environ.get("CXX", "c++")
     try:
         version = subprocess.run([*shlex.split(compiler), "--version"], capture_output=True, check=True).stdout
     except (OSError, subprocess.CalledProcessError) as error:
         raise RuntimeError(f"no C++ compiler runs as {compiler!r}; install one, or name one in CXX") from error
-    root = os.environ.get("FEDRF_CACHE_DIR") or Path(
-        os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fedrf"
-    )
-    return Path(root, "kernels", f"{_digest(compiler, version)}-{prebuilt_name()}").absolute()
+    return cache_folder() / "kernels" / f"{_digest(compiler, version)}-{prebuilt_name()}"
 
 
 @contextmanager

@@ -6,9 +6,8 @@ from types import ModuleType
 from ._features.frequencies import Frequencies
 from ._features.random_features import RandomFeatures
 from ._losses.advice import BandwidthWatch
-from ._losses.exact import mmd
+from ._losses.api import RFMMDLoss, mmd, rf_mmd
 from ._losses.pool import median_bandwidth
-from ._losses.random import RFMMDLoss, rf_mmd
 from ._runtime.backends import BackendInfo, backend_info
 from ._runtime.scratch import set_scratch_limit
 from ._sketch.function import sketch

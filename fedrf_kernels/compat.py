@@ -7,6 +7,7 @@ spans the global batch.
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -16,12 +17,12 @@ from torch import Tensor, nn
 from ._features.bandwidth import Given, parse_bandwidth
 from ._features.frequencies import Frequencies, make_recipe
 from ._losses.advice import BandwidthWatch
-from ._losses.exact import exact_mmd, pair_form
-from ._losses.pair import Pair, check_samples, make_pair, weight_column, weight_sums
-from ._losses.random import random_feature_mmd, side_sums
+from ._losses.api import evaluate
+from ._losses.pair import Batch, check_samples, check_weights, make_batch
 from ._losses.ranks import Ranks
+from ._losses.settings import Settings
 from ._runtime.checks import check_count, check_tensor
-from ._runtime.modes import result_dtype, widest_dtype
+from ._runtime.modes import capturing, lasting_tensors, result_dtype, transforming, widest_dtype
 
 __all__ = ["GaussianKernel", "LMMDLoss", "MMDLoss", "MultipleKernelMaximumMeanDiscrepancy", "SamplesLoss"]
 
@@ -57,27 +58,25 @@ class _DropIn(nn.Module):
         if self._frequencies is not None:
             self._frequencies.resample()
 
-    def _pair(self, x: Tensor, y: Tensor, **options: Any) -> Pair:
-        return make_pair(x, y, across_ranks=self._ranks is not None, **options)
+    def _batch(self, x: Tensor, y: Tensor, **options: Any) -> Batch:
+        return make_batch(x, y, across_ranks=self._ranks is not None, **options)
 
-    def _mmd(self, pair: Pair, bandwidth: Given, unbiased: bool = False) -> Tensor:
-        if self._frequencies is None:
-            return exact_mmd(pair, bandwidth, self._kernel, unbiased)
-        draw = self._frequencies.get(pair.x.shape[1], pair.x.device)
-        return random_feature_mmd(pair, draw, bandwidth, self._kernel, unbiased, self._ranks)
+    def _mmd(self, batch: Batch, bandwidth: Given, unbiased: bool = False) -> Tensor:
+        draw = None if self._frequencies is None else self._frequencies.get(batch.x.shape[1], batch.x.device)
+        return evaluate(batch, bandwidth, Settings(self._kernel, unbiased, draw, self._ranks))[0]
 
-    def _scatter(self, pair: Pair) -> tuple[Tensor, Tensor]:
+    def _scatter(self, batch: Batch) -> tuple[Tensor, Tensor | int]:
         """Σ‖z − mean‖² over the pooled rows of all ranks, detached, or 1 if that is 0; and their number."""
-        z = torch.cat([pair.x.detach(), pair.y.detach()]).to(result_dtype(pair.x.dtype))
-        count = torch.full((), z.shape[0], dtype=widest_dtype(z.device), device=z.device)
+        z = torch.cat([batch.x.detach(), batch.y.detach()]).to(result_dtype(batch.x.dtype))
+        count: Tensor | int = z.shape[0]
         if self._ranks is None:
-            mean = z.mean(0)
+            scatter = (z - z.mean(0)).square().sum()
         else:
-            totals = self._ranks.add(torch.cat([z.sum(0, dtype=count.dtype), count[None]]))
+            sums = z.sum(0, dtype=widest_dtype(z.device))
+            totals = self._ranks.add(torch.cat([sums, sums.new_full((1,), count)]))
             mean, count = (totals[:-1] / totals[-1]).to(z.dtype), totals[-1]
-        scatter = (z - mean).square().sum().to(count.dtype)
-        scatter = scatter if self._ranks is None else self._ranks.add(scatter)
-        return torch.where(scatter == 0, 1, scatter), count
+            scatter = self._ranks.add((z - mean).square().sum().to(sums.dtype))
+        return scatter + (scatter == 0), count
 
 
 class SamplesLoss(_DropIn):
@@ -149,22 +148,14 @@ class SamplesLoss(_DropIn):
         return blur
 
     def _half_mmd(self, a: Tensor | None, x: Tensor, b: Tensor | None, y: Tensor) -> Tensor:
-        pair, blur = self._pair(x, y), self._blur()
+        batch, blur = self._batch(x, y), self._blur()
         if a is not None and b is not None:
             a, b = (w.squeeze(1) if w.ndim == 2 else w for w in (a, b))
-            pair = Pair(pair.x, pair.y, weight_column("a", a, pair.x), weight_column("b", b, pair.y))
-        self._watch.observe(pair, blur)
-        if a is None:
-            return 0.5 * self._mmd(pair, blur)
-        if self._frequencies is None:
-            masses = [weight_sums(*side)[0, 0] for side in pair.sides()]
-            signs = 2 * torch.eye(2, dtype=masses[0].dtype, device=x.device) - 1
-            value = pair_form(pair, signs, blur, self._kernel) + (masses[0] - masses[1]).square()
-        else:
-            draw = self._frequencies.get(x.shape[1], x.device)
-            sketches, _, poison = side_sums(pair, draw, blur, self._kernel, self._ranks)
-            value = (sketches[0] - sketches[1]).square().sum() + poison
-        return (0.5 * value).to(result_dtype(pair.x.dtype))
+            check_weights("a", a, x)
+            check_weights("b", b, y)
+            batch = batch._replace(x_weights=a, y_weights=b, normalised=False)
+        self._watch.observe(batch, blur)
+        return 0.5 * self._mmd(batch, blur)
 
 
 class MMDLoss(_DropIn):
@@ -203,20 +194,23 @@ class MMDLoss(_DropIn):
         )
 
     def forward(self, source: Tensor, target: Tensor) -> Tensor:
-        pair = self._pair(source, target)
+        batch = self._batch(source, target)
         if self.kernel_type == "linear":
-            dtype = result_dtype(pair.x.dtype)
-            return (pair.x.mean(0, dtype=dtype) - pair.y.mean(0, dtype=dtype)).square().sum()
-        return self._summed_kernels(pair)
+            dtype = result_dtype(batch.x.dtype)
+            return (batch.x.mean(0, dtype=dtype) - batch.y.mean(0, dtype=dtype)).square().sum()
+        return self._summed_kernels(batch)
 
-    def _summed_kernels(self, pair: Pair) -> Tensor:
-        width: Tensor | float | None = self.fix_sigma
-        if not width:
-            scatter, count = self._scatter(pair)
-            width = 2 * scatter / (count - 1)
-        powers = torch.arange(self.kernel_num, dtype=widest_dtype(pair.x.device), device=pair.x.device)
-        sigmas = (width * self.kernel_mul ** (powers - self.kernel_num // 2) / 2).sqrt()
-        return self.kernel_num * self._mmd(pair, sigmas)
+    def _summed_kernels(self, batch: Batch) -> Tensor:
+        first, last = -(self.kernel_num // 2), (self.kernel_num - 1) // 2
+        if self.fix_sigma:
+            sigmas: Given = tuple((self.fix_sigma * self.kernel_mul**j / 2) ** 0.5 for j in range(first, last + 1))
+        else:
+            scatter, count = self._scatter(batch)
+            like = {"dtype": scatter.dtype, "device": scatter.device}
+            sigmas = (
+                torch.logspace(first, last, self.kernel_num, self.kernel_mul, **like) * (scatter / (count - 1))
+            ).sqrt()  # type: ignore[call-overload]
+        return self.kernel_num * self._mmd(batch, sigmas)
 
 
 class LMMDLoss(MMDLoss):
@@ -242,7 +236,7 @@ class LMMDLoss(MMDLoss):
         check_count("num_class", num_class)
         super().__init__(kernel_type, kernel_mul, kernel_num, fix_sigma, **kwargs)
         self.num_class, self.gamma, self.max_iter = num_class, gamma, max_iter
-        # A tensor, so that torch.compile does not compile anew for each step.
+        # A tensor that changes in place, on the samples' device, so that compiled and captured graphs follow it.
         self._iteration = torch.zeros((), dtype=torch.float64, device="cpu")
 
     @property
@@ -251,25 +245,45 @@ class LMMDLoss(MMDLoss):
 
     @curr_iter.setter
     def curr_iter(self, value: int) -> None:
-        self._iteration = torch.tensor(value, dtype=torch.float64, device="cpu")
+        self._iteration.fill_(value)
 
     def lamb(self) -> float:
         return math.tanh(self.gamma * self.curr_iter / self.max_iter / 2)
 
     def step(self) -> None:
-        self._iteration = (self._iteration + 1).clamp_max(self.max_iter)
+        if transforming():  # torch.func lets nothing from outside change in place.
+            self._iteration = (self._iteration + 1).clamp_max(self.max_iter)
+        else:
+            self._iteration.add_(1).clamp_max_(self.max_iter)
 
     def forward(self, source: Tensor, target: Tensor, source_label: Tensor, target_logits: Tensor) -> Tensor:  # type: ignore[override]
-        pair = self._pair(
+        batch = self._batch(
             source, target, x_labels=source_label, y_labels=target_logits.detach(), num_classes=self.num_class
         )
-        assert pair.y_weights is not None
-        votes = (pair.y_weights.argmax(1, keepdim=True) == torch.arange(self.num_class, device=target.device)).sum(0)
-        votes = votes if self._ranks is None else self._ranks.add(votes)
-        value = self._summed_kernels(pair._replace(y_weights=pair.y_weights * (votes > 0)))
-        schedule = torch.tanh(self.gamma * self._iteration / self.max_iter / 2)
+        batch = batch._replace(y_labels=self._among_likeliest(batch))
+        if self._iteration.device != source.device and not source.is_meta:
+            self._move_iteration(source.device)
+        schedule = torch.tanh(self._iteration * (self.gamma / self.max_iter / 2))
         self.step()
-        return value.reshape(1) * schedule
+        return self._summed_kernels(batch).reshape(1) * schedule
+
+    def _among_likeliest(self, batch: Batch) -> Tensor:
+        """The target's probabilities, with 0 for the classes that no row takes for its most likely."""
+        probabilities = batch.y_labels
+        assert probabilities is not None
+        if probabilities.ndim == 1:
+            return probabilities
+        votes = (probabilities.argmax(1, keepdim=True) == torch.arange(self.num_class, device=batch.y.device)).sum(0)
+        votes = votes if self._ranks is None else self._ranks.add(votes)
+        return probabilities * (votes > 0)
+
+    def _move_iteration(self, device: torch.device) -> None:
+        if capturing(device):
+            raise RuntimeError(
+                "LMMDLoss cannot start its schedule while a CUDA graph is captured. Call it once before."
+            )
+        with nullcontext() if torch.compiler.is_compiling() else lasting_tensors():
+            self._iteration = self._iteration.to(device, widest_dtype(device))
 
 
 class GaussianKernel(nn.Module):
@@ -312,11 +326,12 @@ class MultipleKernelMaximumMeanDiscrepancy(_DropIn):
         z_s, z_t = check_samples(z_s, z_t)
         if z_s.shape[0] != z_t.shape[0]:
             raise ValueError(f"z_s has {z_s.shape[0]} rows and z_t has {z_t.shape[0]}; this loss needs equal sizes.")
-        pair = self._pair(z_s, z_t, unbiased=True)
-        scatter, count = self._scatter(pair)
+        batch = self._batch(z_s, z_t, unbiased=True)
+        scatter, count = self._scatter(batch)
+        mean_square = 2 / count * scatter
         variances = [
-            kernel.alpha * 2 * scatter / count if fixed is None else torch.full_like(scatter, fixed)
+            kernel.alpha * mean_square if fixed is None else torch.full_like(scatter, fixed)
             for kernel, fixed in zip(self.kernels, self._fixed, strict=True)
         ]
-        value = len(variances) * self._mmd(pair, torch.stack(variances).sqrt(), unbiased=True)
-        return value + (2 / (count / 2 - 1)).to(value.dtype)
+        value = len(variances) * self._mmd(batch, torch.stack(variances).sqrt(), unbiased=True)
+        return (value + 2 / (count / 2 - 1)).to(value.dtype)

@@ -1,35 +1,137 @@
-// A tile of the exact Gaussian MMD, divided among threads.
+// The exact Gaussian MMD in float32: matrix products, with one fused pass over each tile of pairs between them.
 #include <ATen/Parallel.h>
+#include <ATen/ops/addmm.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/mm.h>
+#include <ATen/ops/scalar_tensor.h>
+#include <ATen/ops/zeros.h>
 
-#include <vector>
+#include <cmath>
+#include <numeric>
 
 #include "gaussian.h"
 #include "operators.h"
 
 namespace fedrf::cpu {
+namespace {
 
-void gaussian_tile(const Tensor& values, int64_t row, int64_t column, const Tensor& table, const Tensor& gammas,
-                   const Tensor& sums) {
+// Adds a tile on or above the diagonal, and its mirror image, to `sums` (n, 3).
+void add_tile(const GaussianTile& tile, double* sums) {
   constexpr int64_t kStrip = 32;  // Rows whose column sums are kept apart, in float.
-  const int64_t rows = values.size(0), width = values.size(1), step = values.stride(0);
-  TORCH_CHECK(step >= round_up(width, kRowAlignment) && values.stride(1) == 1 && table.is_contiguous() &&
-                  table.size(0) == 5 && table.size(1) >= sums.size(0) + kRowAlignment && sums.is_contiguous() &&
-                  sums.size(1) == 3 && std::max(row + rows, column + width) <= sums.size(0) && gammas.is_contiguous(),
-              "fedrf: the shapes of the kernel's arguments do not fit together");
-  const GaussianTile tile{values.mutable_data_ptr<float>(), step, table.const_data_ptr<float>(), table.size(1),
-                          {row, row + rows}, {column, column + width}, gammas.const_data_ptr<float>(), gammas.numel()};
-  double* out = sums.mutable_data_ptr<double>();
-  const int64_t strips = ceil_div(rows, kStrip);
+  const int64_t rows = tile.rows.size(), strips = ceil_div(rows, kStrip), step = tile.values_step;
   std::vector<float> column_sums(strips * 3 * step);
   at::parallel_for(0, strips, 2, [&](int64_t begin, int64_t end) {
     for (int64_t s = begin; s < end; ++s) {
-      gaussian_rows(tile, {s * kStrip, std::min(rows, (s + 1) * kStrip)}, out + 3 * row, &column_sums[s * 3 * step]);
+      gaussian_rows(tile, part(s * kStrip, kStrip, rows), sums + 3 * tile.rows.begin, &column_sums[s * 3 * step]);
     }
   });
-  // A tile on the diagonal is its own mirror image.
-  for (int64_t part = 0; row != column && part < 3 * strips; ++part) {
-    for (int64_t j = 0; j < width; ++j) out[3 * (column + j) + part % 3] += column_sums[part * step + j];
+  if (tile.rows.begin == tile.columns.begin) return;  // It is its own mirror image.
+  for (int64_t line = 0; line < 3 * strips; ++line) {
+    for (int64_t j = 0; j < tile.columns.size(); ++j) {
+      sums[3 * (tile.columns.begin + j) + line % 3] += column_sums[line * step + j];
+    }
   }
+}
+
+// With `squares`, all pairs are one tile whose distances are known.
+std::tuple<Tensor, Tensor> all_tiles(const Tensor& centered, const Tensor& table, const std::vector<float>& gammas,
+                                     int64_t size, bool need_z, const Tensor& squares) {
+  const int64_t n = centered.size(0), dim = centered.size(1);
+  size = std::min(size, n);
+  // The 16 keep the rows off the cache's period.
+  const Tensor memory = squares.defined() ? squares : at::zeros({size, round_up(size, kRowAlignment) + 16}, at::kFloat);
+  const Tensor sums = at::zeros({n, 3}, at::kDouble), z_grad = at::empty({need_z ? n : 0, dim}, at::kFloat);
+  double* totals = sums.mutable_data_ptr<double>();
+  const auto of = [](const Tensor& matrix, Range rows) { return matrix.narrow(0, rows.begin, rows.size()); };
+  const auto pull = [&](Range to, const Tensor& slopes, Range from) {
+    of(z_grad, to).addmm_(slopes, of(centered, from), /*beta=*/from.begin > 0, /*alpha=*/-1);
+  };
+  for (int64_t i = 0; i < n; i += size) {
+    for (int64_t j = i; j < n; j += size) {
+      const Range rows = part(i, size, n), columns = part(j, size, n);
+      Tensor values = memory.narrow(0, 0, rows.size()).narrow(1, 0, columns.size());
+      if (!squares.defined()) at::mm_out(values, of(centered, rows), of(centered, columns).t());
+      add_tile({values.mutable_data_ptr<float>(), values.stride(0), table.const_data_ptr<float>(), table.size(1), rows,
+                columns, gammas.data(), int64_t(gammas.size()), squares.defined()},
+               totals);
+      if (need_z) pull(rows, values, columns);
+      if (need_z && i != j) pull(columns, values.t(), rows);
+    }
+  }
+  const float* z = centered.const_data_ptr<float>();
+  float* out = z_grad.mutable_data_ptr<float>();
+  at::parallel_for(0, z_grad.size(0), (1 << 16) / dim + 1, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      const float total = totals[3 * i + 2];
+      for (int64_t k = i * dim; k < (i + 1) * dim; ++k) out[k] += total * z[k];
+    }
+  });
+  return {sums.narrow(1, 0, 2), z_grad};
+}
+
+// The pooled rows less the mean of a few of them, and their squared norms.
+Tensor center_rows(const Tensor& x, const Tensor& y, float* norms) {
+  const int64_t n = x.size(0), rows = n + y.size(0), dim = x.size(1), few = std::min<int64_t>(rows, 32);
+  const float *first = x.const_data_ptr<float>(), *second = y.const_data_ptr<float>();
+  const auto row = [&](int64_t i) { return i < n ? first + i * dim : second + (i - n) * dim; };
+  std::vector<float> center(dim);
+  for (int64_t i = 0; i < few; ++i) {
+    const float* in = row(i * rows / few);
+    for (int64_t k = 0; k < dim; ++k) center[k] += in[k] * (1.f / few);
+  }
+  const Tensor centered = at::empty({rows, dim}, at::kFloat);
+  float* out = centered.mutable_data_ptr<float>();
+  at::parallel_for(0, rows, (1 << 15) / dim + 1, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) norms[i] = subtract(row(i), center.data(), dim, out + i * dim);
+  });
+  return centered;
+}
+
+}  // namespace
+
+std::tuple<Tensor, Tensor> gaussian_form(const Tensor& centered, const Tensor& table, const std::vector<float>& gammas,
+                                         int64_t tile, bool need_z) {
+  TORCH_CHECK(centered.is_contiguous() && table.is_contiguous() && table.size(0) == 5 && tile > 0 &&
+                  table.size(1) >= centered.size(0) + kRowAlignment,
+              "fedrf: the shapes of the kernel's arguments do not fit together");
+  return all_tiles(centered, table, gammas, tile, need_z, Tensor());
+}
+
+std::optional<std::tuple<Tensor, Tensor>> gaussian_mmd(const Tensor& x, const Tensor& y, std::vector<double> sigmas,
+                                                       bool unbiased, int64_t tile, bool need_z) {
+  const int64_t n = x.size(0), m = y.size(0), rows = n + m;
+  TORCH_CHECK(x.size(1) == y.size(1) && std::min(n, m) > unbiased && tile > 0, "fedrf: the samples do not fit");
+  const Tensor table = at::zeros({5, rows + kRowAlignment}, at::kFloat);
+  float* lines = table.mutable_data_ptr<float>();
+  const Tensor centered = center_rows(x.contiguous(), y.contiguous(), lines);
+  Tensor squares;
+  if (sigmas.empty()) {
+    squares = squared_distances(centered);
+    sigmas.push_back(median_of(squares));
+    tile = rows;
+  }
+  std::vector<float> gammas;
+  for (const double sigma : sigmas) gammas.push_back(1 / (sigma * sigma));
+
+  // The limits of `float32_suffices` in Python. NaN fails them too.
+  const double steepest = *std::max_element(gammas.begin(), gammas.end());
+  const double mean = std::accumulate(lines, lines + rows, 0.0) / rows, most = *std::max_element(lines, lines + rows);
+  if (!(most * steepest < 64 && mean * steepest > 1e-2)) return std::nullopt;
+
+  const double own[2] = {1.0 / (n * (n - unbiased)), 1.0 / (m * (m - unbiased))}, cross = -1.0 / (n * m);
+  const int64_t step = table.size(1);
+  for (int64_t i = 0; i < rows; ++i) {
+    const int side = i >= n;
+    lines[(1 + side) * step + i] = 1;
+    lines[(3 + side) * step + i] = 4 * own[side] / gammas.size();
+    lines[(4 - side) * step + i] = 4 * cross / gammas.size();
+  }
+  const auto [potentials, z_grad] = all_tiles(centered, table, gammas, tile, need_z, squares);
+  const double* sums = potentials.const_data_ptr<double>();
+  double value = 0;
+  for (int64_t i = 0; i < rows; ++i) value += own[i >= n] * sums[3 * i + (i >= n)] + cross * sums[3 * i + (i < n)];
+  value = unbiased ? value : std::max(value, 0.0);
+  return std::tuple(at::scalar_tensor(value / gammas.size(), at::kFloat), z_grad);
 }
 
 }  // namespace fedrf::cpu

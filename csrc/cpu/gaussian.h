@@ -15,6 +15,7 @@ struct GaussianTile {
   Range rows, columns;  // The tile's samples.
   const float* gammas;  // 1/σ²
   int64_t bands;
+  bool holds_squares = false;  // Whether `values` are squared distances on entry.
 };
 
 // Taylor's series of (2^f − 1)/f, which on [−½, ½] is exact to float32.
@@ -45,6 +46,19 @@ FEDRF_INLINE void profile(const GaussianTile& tile, const Vec (&squares)[kCount]
   }
 }
 
+// out = row − center. Returns its squared norm.
+inline float subtract(const float* row, const float* center, int64_t dim, float* out) {
+  Vec squares = {};
+  int64_t k = 0;
+  for (; k + kLanes <= dim; k += kLanes) {
+    const Vec difference = at(out + k) = at(row + k) - at(center + k);
+    squares += difference * difference;
+  }
+  float norm = sum_lanes(squares);
+  for (; k < dim; ++k) out[k] = row[k] - center[k], norm += out[k] * out[k];
+  return norm;
+}
+
 // For `rows` of the tile, adds three sums to `row_sums` (rows, 3) and to `column_sums` (3, values_step):
 // of k − 1 times either weight, and of the new values.
 inline void gaussian_rows(const GaussianTile& tile, Range rows, double* row_sums, float* column_sums) {
@@ -65,7 +79,7 @@ inline void gaussian_rows(const GaussianTile& tile, Range rows, double* row_sums
         Bits counted[kCount];
         FEDRF_UNROLL for (int v = 0; v < kCount; ++v) {
           const int32_t j = first + v * kLanes;
-          const Vec square = (norm + at(columns + j)) - 2.f * at(values + j);
+          const Vec square = tile.holds_squares ? at(values + j) : (norm + at(columns + j)) - 2.f * at(values + j);
           counted[v] = (lanes + j < int32_t(width)) & (lanes + j != int32_t(i + diagonal));
           squares[v] = (Vec)((Bits)square & counted[v] & (square > 0.f));
         }

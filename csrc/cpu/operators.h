@@ -5,6 +5,7 @@
 
 #include <array>
 #include <optional>
+#include <vector>
 
 namespace fedrf::cpu {
 
@@ -22,12 +23,20 @@ std::array<MaybeTensor, 4> sketch_backward(const Tensor& grad, const Tensor& x, 
                                            const MaybeTensor& weights, const Tensor& scale, const MaybeTensor& center,
                                            const Tensor& phases, std::array<bool, 4> needs, int64_t scratch_bytes);
 
-// The lower median of the distances above 0 between rows, or NaN if there is none.
+// The squared distances between all rows, with room after each row for the exact MMD's tiles.
+Tensor squared_distances(const Tensor& rows);
+
+// The lower median of the distances above 0, or NaN if there is none: from `squared_distances`, and from the rows.
+float median_of(const Tensor& squares);
 Tensor median_distance(const Tensor& rows);
 
-// Turns the inner products of the samples from `row` with those from `column` into slopes, and adds to `sums` (n, 3)
-// for both. See GaussianTile.
-void gaussian_tile(const Tensor& values, int64_t row, int64_t column, const Tensor& table, const Tensor& gammas,
-                   const Tensor& sums);
+// The sums (K − 1)v, (n, 2), and Σⱼ slopeᵢⱼ (zᵢ − zⱼ), in tiles of `tile` rows. See GaussianTile for `table`.
+std::tuple<Tensor, Tensor> gaussian_form(const Tensor& centered, const Tensor& table, const std::vector<float>& gammas,
+                                         int64_t tile, bool need_z);
+
+// The whole loss for equal weights and the gradient of the pooled rows; or nothing, if float32 would not do for them.
+// No `sigmas` stand for the median of all distances.
+std::optional<std::tuple<Tensor, Tensor>> gaussian_mmd(const Tensor& x, const Tensor& y, std::vector<double> sigmas,
+                                                       bool unbiased, int64_t tile, bool need_z);
 
 }  // namespace fedrf::cpu

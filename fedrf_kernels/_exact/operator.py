@@ -19,11 +19,12 @@ def _form(
 ) -> tuple[Tensor, Tensor, Tensor]:
     with no_autocast(z.device), torch.no_grad():
         arguments = (z.contiguous(), v.contiguous(), mix, gammas.contiguous(), kernel, need_z, need_gammas)
-        if backend != "triton":
-            return tiles.form(*arguments, cpp=backend == "cpp")
-        from .._triton import exact
+        if backend == "triton":
+            from .._triton import proven
 
-        return exact.form(*arguments)
+            if (result := proven.exact_form(*arguments)) is not None:
+                return result
+        return tiles.form(*arguments, cpp=backend == "cpp")
 
 
 def _fake_form(z: Tensor, v: Tensor, mix: Tensor, gammas: Tensor, *options: Any) -> tuple[Tensor, Tensor, Tensor]:

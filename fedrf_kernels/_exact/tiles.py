@@ -15,8 +15,7 @@ from torch import Tensor
 from .._extension import native
 from .._features.kernels import KERNELS, decay
 from .._runtime.modes import no_autocast, widest_dtype
-from .._runtime.scratch import working_bytes
-from .._sketch.operator import ROW_ALIGNMENT
+from .._runtime.scratch import ROW_ALIGNMENT, working_bytes
 
 TILE = 512  # A few such tiles fit a processor's cache.
 _GPU_TILE = 4096
@@ -24,14 +23,18 @@ _GPU_TILE = 4096
 _NEAR = {torch.float32: 1e-2, torch.float64: 1e-6}
 
 
+def tile_rows(z: Tensor) -> int:
+    return min(TILE if z.is_cpu else _GPU_TILE, int((working_bytes() / 128) ** 0.5))
+
+
 def _tiles(z: Tensor) -> list[slice]:
-    size = min(TILE if z.is_cpu else _GPU_TILE, int((working_bytes() / 128) ** 0.5))
+    size = tile_rows(z)
     return [slice(start, start + size) for start in range(0, len(z), size)]
 
 
 def _float32_suffices(centered: Tensor, gammas: Tensor, kernel: str) -> bool:
     """Whether the kernel is smooth, and σ near enough to the data's radius that rounding cannot show."""
-    if centered.dtype == torch.float64 or kernel == "laplacian":
+    if centered.dtype == torch.float64 or kernel == "laplacian" or not centered.is_cpu:
         return False
     squares = torch.linalg.vector_norm(centered, dim=1).square()
     return bool(squares.max() * gammas.max() < 64 and squares.mean() * gammas.max() > 1e-2)
@@ -42,10 +45,14 @@ def _profile(squares: Tensor, gammas: Sequence[float | Tensor], kernel: str) -> 
 
 
 class _Pass:
-    """One pass over the pairs. Tiles reuse their memory: fresh pages cost more than the arithmetic on them."""
+    """One pass over the pairs. Tiles reuse their memory: fresh pages cost more than the arithmetic on them.
+
+    On a CPU it looks at the data to take shortcuts. Elsewhere it takes none, since each look would wait for the device.
+    """
 
     def __init__(self, z: Tensor, v: Tensor, mix: Tensor, gammas: Tensor, kernel: str) -> None:
-        self.z, self.v, self.gammas, self.kernel = z, v, gammas.tolist(), kernel
+        self.z, self.v, self.kernel = z, v, kernel
+        self.gammas = gammas.tolist() if z.is_cpu else gammas.unbind()
         self.centered = z - z.mean(0)
         self.quick = _float32_suffices(self.centered, gammas, kernel)
         self.dtype = torch.float32 if self.quick else widest_dtype(z.device)
@@ -70,33 +77,24 @@ class _Pass:
                 torch.mul(slope, factor * self.gammas[band], out=slopes)
             else:
                 similarity.add_(self._buffer("wide", self.v.dtype).copy_(k))
-                slopes.add_(slope, alpha=factor * self.gammas[band])
+                slopes.add_(torch.mul(slope, factor * self.gammas[band], out=self._buffer("band")))
             if need_gammas:
                 self.gammas_grad[band] += len(self._sides) * factor * slope.mul_(squares).mul_(coefficients).sum()
         similarity.sub_(len(self.gammas))
         for (own, other), tile in zip(self._sides, (similarity, similarity.T), strict=False):
-            used = self.v[other].any(0).nonzero()[:, 0]  # Most tiles lie within one sample.
-            self.potentials[own].index_add_(1, used, tile @ self.v[other][:, used])
+            # Most tiles lie within one sample, whose rows have weights in half of the columns.
+            used = self.v[other].any(0).nonzero()[:, 0] if tile.is_cpu else slice(None)
+            self.potentials[own][:, used] += tile @ self.v[other][:, used]
         if need_z:
             self._add_pulls(slopes.mul_(coefficients), squares, near)
 
-    def add_gaussian_tiles(self, tiles: list[slice], need_z: bool) -> None:
-        """All tiles of the commonest case, with a C++ kernel in place of the steps between the products."""
-        table = torch.cat([self.norms[None], self.right.T, self.left.T])
-        table, gammas = torch.nn.functional.pad(table, (0, ROW_ALIGNMENT)), table.new_tensor(self.gammas)
-        size = len(self.z[tiles[0]])
-        memory = table.new_zeros(size, -(-size // ROW_ALIGNMENT) * ROW_ALIGNMENT + 16)  # Off the cache's period.
-        sums = self.v.new_zeros(len(self.z), 3)
-        parts = [(tile.start, self.centered[tile], self.z_grad[tile]) for tile in tiles]
-        for (row, a, a_grad), (column, b, b_grad) in itertools.combinations_with_replacement(parts, 2):
-            values = torch.mm(a, b.T, out=memory[: len(a), : len(b)])
-            native().cpu_gaussian_tile(values, row, column, table, gammas, sums)
-            if need_z:
-                a_grad.addmm_(values, b, alpha=-1)
-            if need_z and row != column:
-                b_grad.addmm_(values.T, a, alpha=-1)
-        self.potentials += sums[:, :2]
-        self.z_grad.addcmul_(self.centered, sums[:, 2:].float())
+    def add_gaussian_tiles(self, need_z: bool) -> None:
+        """All tiles of the commonest case, in C++."""
+        table = torch.nn.functional.pad(torch.cat([self.norms[None], self.right.T, self.left.T]), (0, ROW_ALIGNMENT))
+        self.potentials, z_grad = native().cpu_gaussian_form(
+            self.centered, table, self.gammas, tile_rows(self.z), need_z
+        )
+        self.z_grad = z_grad if need_z else self.z_grad
 
     def _buffer(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
         size = math.prod(self._shape)
@@ -111,8 +109,16 @@ class _Pass:
             yield i, j, self.z[rows][i].to(self.dtype) - self.z[columns][j].to(self.dtype)
 
     def _squares(self, rows: slice, columns: slice) -> tuple[Tensor, Tensor | None]:
+        if not self.z.is_cpu and (self.kernel == "laplacian" or self.dtype == torch.float32):
+            # Here a Gram matrix would show its error, and picking out the near pairs would wait for the device.
+            distances = torch.cdist(self.z[rows], self.z[columns], compute_mode="donot_use_mm_for_euclid_dist")
+            return distances.to(self.dtype).square(), None
         squares = torch.add(self.norms[rows, None], self.norms[columns], out=self._buffer("squares"))
-        limits = None if self.quick else torch.mul(squares, _NEAR[self.dtype], out=self._buffer("limits"))
+        limits = (
+            None
+            if self.quick or not self.z.is_cpu
+            else torch.mul(squares, _NEAR[self.dtype], out=self._buffer("limits"))
+        )
         squares.addmm_(self.centered[rows], self.centered[columns].T, alpha=-2).clamp_min_(0)
         near = None if limits is None else squares < limits
         if near is not None:
@@ -152,7 +158,7 @@ def form(
     """(K − 1)v, and the form's gradients for z and ``gammas``, from one pass over half of the pairs."""
     sums, bands = _Pass(z, v, mix, gammas, kernel), len(gammas)
     if cpp and sums.quick and kernel == "gaussian" and v.shape[1] == 2 and not need_gammas:
-        sums.add_gaussian_tiles(_tiles(z), need_z)
+        sums.add_gaussian_tiles(need_z)
     else:
         for rows, columns in itertools.combinations_with_replacement(_tiles(z), 2):
             sums.add_tile(rows, columns, need_z, need_gammas)

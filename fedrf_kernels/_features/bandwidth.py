@@ -39,10 +39,17 @@ def parse_bandwidth(bandwidth: Bandwidth) -> Given | str:
 
 def as_vector(bandwidth: Given, dtype: torch.dtype, device: torch.device) -> Tensor:
     if isinstance(bandwidth, Tensor):
-        return bandwidth.to(device, dtype).reshape(-1)
+        if bandwidth.requires_grad or bandwidth.device == device or not readable(bandwidth):
+            return bandwidth.to(device, dtype, non_blocking=bandwidth.is_cpu).reshape(-1)
+        bandwidth = tuple(bandwidth.reshape(-1).tolist())
     values = bandwidth if isinstance(bandwidth, tuple) else (bandwidth,)
     # Filled on the device: a copy from the host would wait for it, and cannot be captured in a CUDA graph.
     return torch.stack([torch.full((), value, dtype=dtype, device=device) for value in values])
+
+
+def check_bands(bands: int, count: int) -> None:
+    if bands > count:
+        raise ValueError(f"{bands} bandwidths need at least as many frequencies, but num_frequencies is {count}.")
 
 
 def frequency_scale(tail: Tensor, bandwidth: Given, dtype: torch.dtype) -> Tensor:
@@ -51,6 +58,5 @@ def frequency_scale(tail: Tensor, bandwidth: Given, dtype: torch.dtype) -> Tenso
         return tail.to(dtype) / bandwidth
     sigmas = as_vector(bandwidth, dtype, tail.device)
     count, kinds = tail.shape[0], sigmas.shape[0]
-    if kinds > count:
-        raise ValueError(f"{kinds} bandwidths need at least as many frequencies, but num_frequencies is {count}.")
+    check_bands(kinds, count)
     return tail.to(dtype) / (sigmas if kinds == 1 else sigmas.repeat((count + kinds - 1) // kinds)[:count])

@@ -56,6 +56,13 @@ class FrequencyModule(nn.Module):
 
         for dim, draw in self._frequencies.draws.items():
             self._frequencies.get(dim, fn(draw.tail).device)
+        if (
+            isinstance(self.bandwidth, Tensor)
+            and not self.bandwidth.requires_grad
+            and "bandwidth" not in self._parameters
+        ):
+            moved = move_only(self.bandwidth)
+            vars(self)["bandwidth"] = self.bandwidth if moved.is_meta else moved  # A meta tensor would lose its value.
         return super()._apply(move_only, recurse)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:

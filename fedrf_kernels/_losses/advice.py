@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._features.bandwidth import Given, as_vector
 from .._runtime.modes import constant_when_compiled, eager
-from .pair import Pair
+from .pair import Batch
 from .pool import median_distance, sample_rows
 
 # The median distance over σ. Beyond the first, nearly all of the kernel's values are 0; below the second, 1.
@@ -29,9 +29,9 @@ class BandwidthWatch:
     def __reduce__(self) -> tuple[Any, ...]:
         return BandwidthWatch, ()  # CUDA events cannot be copied.
 
-    def observe(self, pair: Pair, bandwidth: Given) -> None:
-        device = pair.x.device
-        if device.type not in ("cpu", "cuda") or not eager(device) or self._warned:
+    def observe(self, batch: Batch, bandwidth: Given | str) -> None:
+        device = batch.x.device
+        if isinstance(bandwidth, str) or device.type not in ("cpu", "cuda") or not eager(device) or self._warned:
             return
         if self._pending is not None and (self._pending[1] is None or self._pending[1].query()):
             figures, self._pending = self._pending[0], None
@@ -39,7 +39,7 @@ class BandwidthWatch:
         if self._calls % _EVERY == 0:
             # Nothing here may be saved for backward: a checkpointed call runs twice, and must save the same.
             with torch.no_grad():
-                distance = median_distance(sample_rows(pair, _ROWS))
+                distance = median_distance(sample_rows(batch.pair(), _ROWS))
                 figures = torch.cat([distance[None], as_vector(bandwidth, distance.dtype, device).abs()])
             host = figures.to("cpu", non_blocking=True)
             self._pending = host, torch.cuda.current_stream(device).record_event() if figures.is_cuda else None
@@ -62,11 +62,11 @@ def _shared_watch(*key: object) -> BandwidthWatch:
     return BandwidthWatch()
 
 
-def watch_call(function: str, pair: Pair, bandwidth: Given) -> None:
+def watch_call(function: str, batch: Batch, bandwidth: Given | str) -> None:
     """For functions, which have no state: calls with the same bandwidth and width count as one series."""
-    if eager(pair.x.device):
+    if not isinstance(bandwidth, str) and eager(batch.x.device):
         key = None if isinstance(bandwidth, Tensor) else bandwidth
-        _shared_watch(function, key, pair.x.shape[1]).observe(pair, bandwidth)
+        _shared_watch(function, key, batch.x.shape[1]).observe(batch, bandwidth)
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""The two samples of a loss, checked, with their weights and labels as one column of weights per class."""
+"""The two samples of a loss: as the caller gave them, and with one column of weights for each class."""
 
 from typing import NamedTuple
 
@@ -19,9 +19,40 @@ class Pair(NamedTuple):
     """Whether the columns are classes, which a side may lack."""
     poison: Tensor | float = 0.0
     """Added to the loss: NaN for bad values that could not be refused without waiting for the device."""
+    normalised: bool = True
 
     def sides(self) -> tuple[tuple[Tensor, Tensor | None], tuple[Tensor, Tensor | None]]:
         return (self.x, self.x_weights), (self.y, self.y_weights)
+
+
+class Batch(NamedTuple):
+    """A call's tensors, with shapes and devices checked. Nothing has been computed from them yet."""
+
+    x: Tensor
+    y: Tensor
+    x_weights: Tensor | None = None
+    y_weights: Tensor | None = None
+    x_labels: Tensor | None = None
+    y_labels: Tensor | None = None
+    classes: int = 1
+    normalised: bool = True
+    """Otherwise the weights count as they are, and may be negative."""
+
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        return self.x, self.y, self.x_weights, self.y_weights, self.x_labels, self.y_labels
+
+    def pair(self) -> Pair:
+        dtype, columns = result_dtype(self.x.dtype), []
+        poison: Tensor | float = 0.0
+        for side, weights, labels in (("x", self.x_weights, self.x_labels), ("y", self.y_weights, self.y_labels)):
+            column = None if weights is None else weights.to(dtype)[:, None]
+            if weights is not None and self.normalised:
+                poison = poison + _refuse_signed(f"{side}_weights", weights)
+            if labels is not None:
+                classes, bad = _class_columns(f"{side}_labels", labels, self.classes, dtype)
+                column, poison = classes if column is None else classes * column, poison + bad
+            columns.append(column)
+        return Pair(self.x, self.y, columns[0], columns[1], self.x_labels is not None, poison, self.normalised)
 
 
 def check_samples(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
@@ -46,30 +77,23 @@ def check_rows(x: Tensor, y: Tensor, *, unbiased: bool = False) -> None:
         raise ValueError(f"unbiased=True needs at least 2 rows a side; x has {x.shape[0]} and y has {y.shape[0]}.")
 
 
-def weight_column(name: str, weights: Tensor, x: Tensor) -> Tensor:
+def check_weights(name: str, weights: Tensor, x: Tensor) -> None:
     check_tensor(name, weights)
     check_device(name, weights, "its sample", x)
     if weights.shape != x.shape[:1]:
         raise ValueError(f"{name} has shape {tuple(weights.shape)}; it must be ({x.shape[0]},), one weight per row.")
-    return weights.to(result_dtype(x.dtype))[:, None]
 
 
 def _refuse_signed(name: str, weights: Tensor) -> Tensor:
     return refuse_if(~((weights >= 0) & weights.isfinite()), f"{name} must be finite and not negative.")
 
 
-def _class_columns(name: str, labels: Tensor, x: Tensor, classes: int) -> tuple[Tensor, Tensor]:
-    dtype = result_dtype(x.dtype)
-    if labels.shape == (x.shape[0], classes):
+def _class_columns(name: str, labels: Tensor, classes: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    if labels.ndim == 2:
         return labels.to(dtype), _refuse_signed(f"{name} (class probabilities, not logits)", labels)
-    if labels.shape != x.shape[:1] or labels.is_floating_point():
-        raise ValueError(
-            f"{name} is {labels.dtype} of shape {tuple(labels.shape)}; it must be integer classes of shape "
-            f"({x.shape[0]},) or probabilities of shape ({x.shape[0]}, {classes})."
-        )
     labels = labels.long()
     poison = refuse_if((labels < 0) | (labels >= classes), f"{name} must lie between 0 and {classes - 1}.")
-    return (labels[:, None] == torch.arange(classes, device=x.device)).to(dtype), poison
+    return (labels[:, None] == torch.arange(classes, device=labels.device)).to(dtype), poison
 
 
 def _count_classes(x_labels: Tensor, y_labels: Tensor, across_ranks: bool) -> int:
@@ -78,10 +102,10 @@ def _count_classes(x_labels: Tensor, y_labels: Tensor, across_ranks: bool) -> in
             return labels.shape[1]
     if across_ranks or torch.compiler.is_compiling():
         raise ValueError("Pass num_classes: with a process_group or under torch.compile, labels cannot tell it.")
-    return max(int(x_labels.max()), int(y_labels.max()), 0) + 1
+    return max(int(torch.maximum(x_labels.max(), y_labels.max())), 0) + 1
 
 
-def make_pair(
+def make_batch(
     x: Tensor,
     y: Tensor,
     x_weights: Tensor | None = None,
@@ -92,18 +116,15 @@ def make_pair(
     *,
     unbiased: bool = False,
     across_ranks: bool = False,
-) -> Pair:
+) -> Batch:
     x, y = check_samples(x, y)
     if not across_ranks:
         check_rows(x, y, unbiased=unbiased)
-    columns: list[Tensor | None] = []
-    poison: Tensor | float = 0.0
     for name, weights, rows in (("x_weights", x_weights, x), ("y_weights", y_weights, y)):
-        columns.append(None if weights is None else weight_column(name, weights, rows))
         if weights is not None:
-            poison = poison + _refuse_signed(name, weights)
+            check_weights(name, weights, rows)
     if x_labels is None and y_labels is None:
-        return Pair(x, y, columns[0], columns[1], False, poison)
+        return Batch(x, y, x_weights, y_weights)
     if x_labels is None or y_labels is None:
         raise ValueError("A class-conditional loss needs both x_labels and y_labels.")
     labelled = (("x_labels", x_labels, x), ("y_labels", y_labels, y))
@@ -113,11 +134,14 @@ def make_pair(
     if num_classes is None:
         num_classes = _count_classes(x_labels, y_labels, across_ranks)
     check_count("num_classes", num_classes)
-    for side, (name, labels, rows) in enumerate(labelled):
-        classes, bad = _class_columns(name, labels, rows, num_classes)
-        weights = columns[side]
-        columns[side], poison = classes if weights is None else classes * weights, poison + bad
-    return Pair(x, y, columns[0], columns[1], True, poison)
+    for name, labels, rows in labelled:
+        n = rows.shape[0]
+        if labels.shape != (n, num_classes) and (labels.shape != (n,) or labels.is_floating_point()):
+            raise ValueError(
+                f"{name} is {labels.dtype} of shape {tuple(labels.shape)}; it must be integer classes of shape "
+                f"({n},) or probabilities of shape ({n}, {num_classes})."
+            )
+    return Batch(x, y, x_weights, y_weights, x_labels, y_labels, num_classes)
 
 
 def weight_sums(x: Tensor, weights: Tensor | None) -> Tensor:
@@ -147,6 +171,9 @@ class Estimator(NamedTuple):
 def make_estimator(pair: Pair, sums: Tensor, unbiased: bool) -> Estimator:
     """``sums`` stacks the ``weight_sums`` of x and y."""
     total, squares = sums.unbind(-1)
+    if not pair.normalised:
+        ones = torch.ones_like(total)
+        return Estimator(ones, ones, ones[0], pair.poison)
     usable = total > 0
     total = torch.where(usable, total, 1)
     gain = torch.ones_like(total)

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from .._extension import native
-from .._runtime.backends import backend_info
+from .._runtime.backends import choose_backend
 from .._runtime.library import define
 from .._runtime.modes import result_dtype
-from .pair import Pair, make_pair
+from .pair import Pair, make_batch
 from .ranks import Ranks
 
 MEDIAN_ROWS = 256
@@ -25,8 +25,8 @@ def median_bandwidth(
     tensor(2.)
     """
     if y is not None:
-        return median(make_pair(x, y, x_weights, y_weights))
-    pair = make_pair(x, x, x_weights)
+        return median(make_batch(x, y, x_weights, y_weights).pair())
+    pair = make_batch(x, x, x_weights).pair()
     return median(pair._replace(y=pair.x[:0]))
 
 
@@ -104,7 +104,7 @@ def _or_ones(x: Tensor, weights: Tensor | None) -> Tensor:
 
 def _median_distance(rows: Tensor) -> Tensor:
     """The median of the distances above 0, or NaN. By direct differences: a Gram matrix misses equal rows."""
-    if rows.is_cpu and backend_info(dtype=rows.dtype).name == "cpp":
+    if rows.is_cpu and choose_backend("auto", rows.device, rows.dtype) == "cpp":
         return native().cpu_median_distance(rows)
     distances = torch.nn.functional.pdist(rows.contiguous())
     counted = distances > 0

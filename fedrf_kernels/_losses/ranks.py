@@ -27,9 +27,9 @@ class Ranks:
 
     def gather(self, local: Tensor) -> Tensor:
         """Every rank's vector, ``(size, length)``."""
-        everyone = local.new_empty(self.size * local.shape[0])
-        dist.all_gather_into_tensor(everyone, local, group=self.group)
-        return everyone.view(self.size, -1)
+        everyone = [torch.empty_like(local) for _ in range(self.size)]
+        dist.all_gather(everyone, local, group=self.group)
+        return torch.stack(everyone)
 
     def add_differentiably(self, local: Tensor) -> Tensor:
         """The sum over ranks, for a loss that all ranks compute alike and whose gradients DDP averages."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from .._extension import extension
+from . import proofs
 from .modes import constant_when_compiled
 
 BACKENDS = ("auto", "triton", "cpp", "reference")
@@ -35,12 +36,18 @@ def _triton_info(device: torch.device) -> BackendInfo:
 def backend_info(device: torch.device | str = "cpu", *, dtype: torch.dtype = torch.float32) -> BackendInfo:
     """The ``name`` of the back end that ``backend="auto"`` takes for such samples, and the ``reason``.
 
-    Builds the C++ extension if that has not happened yet.
+    Builds the C++ extension if that has not happened yet. For a GPU, the reason says which
+    kernels have passed or failed their check on first use.
 
     >>> backend_info(dtype=torch.float64).name
     'reference'
     """
     device = torch.device(device)
+    name, reason = _backend(device, dtype)
+    return BackendInfo(name, f"{reason}. {proofs.summary(device)}" if name == "triton" else reason)
+
+
+def _backend(device: torch.device, dtype: torch.dtype) -> BackendInfo:
     if dtype == torch.float64:
         return BackendInfo("reference", "the fused kernels work in float32")
     if device.type == "cuda":
@@ -67,7 +74,7 @@ def choose_backend(requested: str, device: torch.device, dtype: torch.dtype) -> 
         if not _interpreting():
             raise ValueError('backend="triton" needs CUDA tensors, or TRITON_INTERPRET=1 for tensors on the cpu.')
         return requested
-    name, reason = backend_info(device, dtype=dtype)
+    name, reason = _backend(device, dtype)
     if requested not in ("auto", name):
         raise ValueError(f'backend="{requested}" cannot run on {dtype} on {device}; "{name}" can ({reason}).')
     return name

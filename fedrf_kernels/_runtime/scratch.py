@@ -1,5 +1,6 @@
 """The cap on memory that a call uses beyond its inputs, outputs and gradients."""
 
+ROW_ALIGNMENT = 64  # Rows are divided, and their phases kept, in multiples of the CPU kernel's widest tile.
 _SMALLEST = 2**20
 _limit = 256 * 2**20
 

@@ -9,7 +9,7 @@ from .._extension import native
 from .._runtime.backends import choose_backend, has_native_autograd
 from .._runtime.checks import check_device, check_matrix, check_tensor
 from .._runtime.modes import result_dtype, transforming, widest_dtype
-from .._runtime.scratch import kept_bytes
+from .._runtime.scratch import ROW_ALIGNMENT, kept_bytes
 from . import operator
 from .autograd import SketchFunction
 from .hadamard import dense, is_plan, project
@@ -106,7 +106,7 @@ def centered_sketch(
     multiplies = backend != "reference" and not is_plan(omega)
     if x.requires_grad and torch.is_grad_enabled() and multiplies and x.shape[1] >= _KEEP_FROM_DIM[backend]:
         row_bytes = omega.shape[0] * operator.phase_dtype(x.dtype, backend).itemsize
-        kept_rows = kept_bytes() // (sharers * row_bytes * operator.ROW_ALIGNMENT) * operator.ROW_ALIGNMENT
+        kept_rows = kept_bytes() // (sharers * row_bytes * ROW_ALIGNMENT) * ROW_ALIGNMENT
     args = (x, omega, weights, scale.to(dtype), center, kept_rows, backend)
     if backend == "reference" or transforming() or not has_native_autograd():
         return SketchFunction.apply(*args)[0]

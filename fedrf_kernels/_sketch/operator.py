@@ -17,11 +17,9 @@ from torch import Tensor
 from .._extension import native
 from .._runtime.library import define
 from .._runtime.modes import no_autocast
-from .._runtime.scratch import working_bytes
+from .._runtime.scratch import ROW_ALIGNMENT, working_bytes
 from . import reference
 from .hadamard import dense
-
-ROW_ALIGNMENT = 64  # The widest register tile of the CPU kernel.
 
 
 def phase_dtype(dtype: torch.dtype, backend: str) -> torch.dtype:
@@ -39,13 +37,14 @@ def _forward(
 ) -> tuple[Tensor, Tensor]:
     phases = _new_phases(x, scale, kept_rows, backend)
     with no_autocast(x.device):
-        if backend == "reference" or len(x) == 0:
-            return reference.forward(x, dense(omega, len(scale), x.shape[1]), weights, scale, center), phases
-        if backend == "cpp":
+        if backend == "cpp" and len(x):
             return native().cpu_forward(x, omega, weights, scale, center, phases, working_bytes()), phases
-        from .._triton import launch
+        if backend == "triton" and len(x):
+            from .._triton import proven
 
-        return launch.forward(x, omega, weights, scale, center, phases), phases
+            if (result := proven.sketch_forward(x, omega, weights, scale, center, phases)) is not None:
+                return result, phases
+        return reference.forward(x, dense(omega, len(scale), x.shape[1]), weights, scale, center), phases
 
 
 def _fake_forward(
@@ -66,15 +65,16 @@ def _backward(
     needs: Sequence[bool],
     backend: str,
 ) -> tuple[Tensor, ...]:
+    grads = None
     with no_autocast(x.device):
-        if backend == "reference" or len(x) == 0:
-            grads = reference.backward(grad, x, dense(omega, len(scale), x.shape[1]), weights, scale, center, needs)
-        elif backend == "cpp":
+        if backend == "cpp" and len(x):
             grads = native().cpu_backward(grad, x, omega, weights, scale, center, phases, needs, working_bytes())
-        else:
-            from .._triton import launch
+        elif backend == "triton" and len(x):
+            from .._triton import proven
 
-            grads = launch.backward(grad, x, omega, weights, scale, center, phases, needs)
+            grads = proven.sketch_backward(grad, x, omega, weights, scale, center, phases, needs)
+        if grads is None:
+            grads = reference.backward(grad, x, dense(omega, len(scale), x.shape[1]), weights, scale, center, needs)
     likes = (x, omega, scale, scale)
     return tuple(scale.new_empty(0) if g is None else g.to(like.dtype) for g, like in zip(grads, likes, strict=True))
 

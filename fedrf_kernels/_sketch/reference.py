@@ -23,7 +23,7 @@ def normaliser(x: Tensor, omega: Tensor, weights: Tensor | None) -> float:
     return 1 / (math.sqrt(len(omega)) * (max(len(x), 1) if weights is None else 1))
 
 
-def _chunks(x: Tensor, omega: Tensor) -> Iterator[slice]:
+def chunks(x: Tensor, omega: Tensor) -> Iterator[slice]:
     budget = working_bytes() // _TEMPORARIES
     if x.is_cpu:
         budget = min(budget, _CPU_CHUNK_BYTES)
@@ -45,7 +45,7 @@ def forward(x: Tensor, omega: Tensor, weights: Tensor | None, scale: Tensor, cen
     omega = omega.to(scale.dtype)
     groups = 1 if weights is None else weights.shape[1]
     total = scale.new_zeros(groups, 2 * len(omega), dtype=widest_dtype(x.device))
-    for rows in _chunks(x, omega):
+    for rows in chunks(x, omega):
         w = _chunk_weights(weights, rows, x, scale)
         z = (clean_rows(x[rows], None if weights is None else w, center, scale.dtype) @ omega.T).mul_(scale)
         total += torch.cat([w.T @ z.cos(), w.T @ z.sin_()], 1)
@@ -86,7 +86,7 @@ def backward(
         for like, need in zip(likes, needs, strict=True)
     ]
     grad, omega = grad * normaliser(x, omega, weights), omega.to(scale.dtype)
-    for rows in _chunks(x, omega):
+    for rows in chunks(x, omega):
         w = _chunk_weights(weights, rows, x, scale)
         for index, part in _chunk_gradients(grad, x[rows], omega, w, scale, center, needs).items():
             output = outputs[index]
@@ -114,7 +114,7 @@ def double_backward(
         return _chunk_gradients(grad * factor, x, omega, w, scale, center, needs)
 
     with no_autocast(x.device):
-        for rows in list(_chunks(x, wide_omega)) or [slice(0)]:
+        for rows in list(chunks(x, wide_omega)) or [slice(0)]:
             w = _chunk_weights(weights, rows, x, scale)
             parts, pull_back, *_ = torch.func.vjp(gradients, x[rows], w, grad, wide_omega, scale)
             x_part, weight_part, *rest = pull_back(

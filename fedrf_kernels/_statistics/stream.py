@@ -14,10 +14,10 @@ from torch import Tensor
 from .._features.module import read_recipe
 from .._features.random_features import RandomFeatures
 from .._losses import pool
-from .._losses.pair import Pair, weight_column, weight_sums
+from .._losses.pair import Pair, check_weights, weight_sums
 from .._runtime.checks import check_finite
 from .._runtime.files import replacing
-from .._runtime.modes import widest_dtype
+from .._runtime.modes import result_dtype, widest_dtype
 from .._sketch.function import centered_sketch, to_origin
 from .privacy import add_gaussian_noise
 
@@ -85,7 +85,9 @@ class Sketch:
         if isinstance(x, Tensor) and x.device != self.features._draw.tail.device:
             self.features.to(x.device)
         self.features._check(x)
-        column = None if weights is None else weight_column("weights", weights, x)
+        if weights is not None:
+            check_weights("weights", weights, x)
+        column = None if weights is None else weights.to(result_dtype(x.dtype))[:, None]
         if column is not None and not bool(((column >= 0) & column.isfinite()).all()):
             raise ValueError("weights must be finite and not negative.")
         if len(x) == 0:

@@ -12,7 +12,7 @@ from torch import Tensor
 from .._features.bandwidth import Bandwidth, Given, frequency_scale, parse_bandwidth
 from .._features.frequencies import Draw, Recipe, draw_anew, make_recipe, shared_draw
 from .._losses import pool
-from .._losses.pair import Pair, make_pair
+from .._losses.pair import Pair, make_batch
 from .._runtime.checks import check_finite
 from .._runtime.modes import result_dtype
 from .._sketch.function import centered_sketch
@@ -57,7 +57,7 @@ def suggest_num_frequencies(
             raise ValueError("Pass both x and y, or neither; relative=True needs both.")
         return math.ceil(8 * surprise / error**2)
 
-    pair, sigma = make_pair(x, y), parse_bandwidth(bandwidth)
+    pair, sigma = make_batch(x, y).pair(), parse_bandwidth(bandwidth)
     check_finite("x", x)
     check_finite("y", y)
     sigma = pool.median(pair) if isinstance(sigma, str) else sigma

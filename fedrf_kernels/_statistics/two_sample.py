@@ -10,7 +10,7 @@ from torch import Tensor
 from .._features.bandwidth import Bandwidth, frequency_scale, parse_bandwidth
 from .._features.frequencies import make_recipe, shared_draw
 from .._losses import pool
-from .._losses.pair import Pair, make_pair
+from .._losses.pair import Pair, make_batch
 from .._runtime.checks import check_count, check_finite
 from .._runtime.modes import result_dtype
 from .._runtime.scratch import kept_bytes
@@ -50,7 +50,7 @@ def two_sample_test(
     check_count("permutations", permutations)
     recipe = make_recipe(num_frequencies, kernel, sampling, seed)
     sigma = parse_bandwidth(bandwidth)
-    x, y = make_pair(x, y)[:2]
+    x, y = make_batch(x, y)[:2]
     check_finite("x", x)
     check_finite("y", y)
     n, m, dtype = len(x), len(y), result_dtype(x.dtype)

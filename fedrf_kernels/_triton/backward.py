@@ -19,16 +19,16 @@ def _group_slopes(
     i: tl.tensor,
     j: tl.tensor,
     rows: tl.tensor,
+    groups: tl.tensor,
     N: tl.constexpr,
-    GROUPS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
     a, b = tl.zeros_like(z), tl.zeros_like(z)
-    for start in range(0, GROUPS, 16):
+    for start in range(0, groups, 16):
         g = start + tl.arange(0, 16)
-        inside = (i[:, None] < rows) & (g[None, :] < GROUPS)
-        weight = tl.load(weights + i[:, None].to(tl.int64) * GROUPS + g[None, :], inside, 0.0)
-        pointers, inside = grad + g[:, None].to(tl.int64) * 2 * N + j[None, :], (g[:, None] < GROUPS) & (j[None, :] < N)
+        inside = (i[:, None] < rows) & (g[None, :] < groups)
+        weight = tl.load(weights + i[:, None].to(tl.int64) * groups + g[None, :], inside, 0.0)
+        pointers, inside = grad + g[:, None].to(tl.int64) * 2 * N + j[None, :], (g[:, None] < groups) & (j[None, :] < N)
         a = tl.dot(weight, tl.load(pointers, inside, 0.0), a, input_precision=PRECISION)
         b = tl.dot(weight, tl.load(pointers + N, inside, 0.0), b, input_precision=PRECISION)
     return b * cos(z) - a * sin(z)
@@ -36,15 +36,15 @@ def _group_slopes(
 
 @triton.jit
 def _apply_weights(
-    values: tl.tensor, weights: tl.tensor, i: tl.tensor, rows: tl.tensor, GROUPS: tl.constexpr
+    values: tl.tensor, weights: tl.tensor, i: tl.tensor, rows: tl.tensor, groups: tl.tensor, GROUPED: tl.constexpr
 ) -> tl.tensor:
     """Multiply by a single group's weights. Rows of weight 0, which may hold NaN, become 0."""
-    if GROUPS > 1:
+    if GROUPED:
         largest = tl.zeros([i.shape[0]], tl.float32)
-        for start in range(0, GROUPS, 16):
+        for start in range(0, groups, 16):
             g = start + tl.arange(0, 16)
-            inside = (i[:, None] < rows) & (g[None, :] < GROUPS)
-            weight = tl.load(weights + i[:, None].to(tl.int64) * GROUPS + g[None, :], inside, 0.0)
+            inside = (i[:, None] < rows) & (g[None, :] < groups)
+            weight = tl.load(weights + i[:, None].to(tl.int64) * groups + g[None, :], inside, 0.0)
             largest += tl.sum(tl.abs(weight), 1)
         values = tl.where(largest[:, None] == 0, 0.0, values)
     elif weights is not None:
@@ -53,24 +53,25 @@ def _apply_weights(
     return values
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "groups"])
 def fused_kernel(
     x: tl.tensor,
     omega: tl.tensor,
-    weights: tl.tensor,
     scale: tl.tensor,
+    weights: tl.tensor,
     grad: tl.tensor,
     x_grad: tl.tensor,
     rows: tl.int32,
+    groups: tl.int32,
     x_plane: int,
     omega_plane: int,
     normaliser: float,
     N: tl.constexpr,
     WIDTH: tl.constexpr,
-    GROUPS: tl.constexpr,
     X_SPLIT: tl.constexpr,
     OMEGA_SPLIT: tl.constexpr,
     PRECISION: tl.constexpr,
+    GROUPED: tl.constexpr,
     DIM: tl.constexpr,
     FREQUENCIES: tl.constexpr,
     ROWS: tl.constexpr,
@@ -89,41 +90,42 @@ def fused_kernel(
         scales = tl.load(scale + j, j < N, 0.0)[None, :]
         product = tl.zeros([ROWS, FREQUENCIES], tl.float32)
         z = dot_planes(high, low, tl.trans(w), tl.trans(w_low), product, X_SPLIT, OMEGA_SPLIT) * scales
-        if GROUPS == 1:
+        if not GROUPED:
             amplitude, offset = tl.load(grad + j, j < N, 0.0)[None, :], tl.load(grad + N + j, j < N, 0.0)[None, :]
             slopes = (amplitude * scales) * sin(offset - z)
         else:
-            slopes = scales * _group_slopes(z, weights, grad, i, j, rows, N, GROUPS, PRECISION)
+            slopes = scales * _group_slopes(z, weights, grad, i, j, rows, groups, N, PRECISION)
         slopes_high, slopes_low = split(slopes)
         total = dot_planes(slopes_high, slopes_low, w, w_low, total, X_SPLIT, OMEGA_SPLIT)
-    total = _apply_weights(total * normaliser, weights, i, rows, GROUPS)
+    total = _apply_weights(total * normaliser, weights, i, rows, groups, GROUPED)
     pointers = x_grad + i[:, None].to(tl.int64) * DIM + k[None, :]
     tl.store(pointers, narrow(total, x_grad.dtype.element_ty), (i[:, None] < rows) & (k[None, :] < DIM))
 
 
-@triton.jit(do_not_specialize=["rows", "kept"])
+@triton.jit(do_not_specialize=["rows", "groups", "kept"])
 def slopes_kernel(
     x: tl.tensor,
     omega: tl.tensor,
-    weights: tl.tensor,
     scale: tl.tensor,
+    weights: tl.tensor,
     grad: tl.tensor,
     phases: tl.tensor,
     out: tl.tensor,
-    rows: tl.int32,
     kept: tl.int32,
+    rows: tl.int32,
+    groups: tl.int32,
     x_plane: int,
     omega_plane: int,
     normaliser: float,
     N: tl.constexpr,
     WIDTH: tl.constexpr,
-    GROUPS: tl.constexpr,
     X_SPLIT: tl.constexpr,
     OMEGA_SPLIT: tl.constexpr,
     PRECISION: tl.constexpr,
     FREQUENCIES: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
+    GROUPED: tl.constexpr,
 ) -> None:
     """scale · slope to ``out``, (rows, planes, N), for cuBLAS to multiply by Ω or x."""
     across: tl.constexpr = (N + FREQUENCIES - 1) // FREQUENCIES
@@ -131,23 +133,25 @@ def slopes_kernel(
     j = tl.program_id(0) % across * FREQUENCIES + tl.arange(0, FREQUENCIES)
     inside = (i[:, None] < rows) & (j[None, :] < N)
     scales = tl.load(scale + j, j < N, 0.0)[None, :]
-    if kept != 0:
+    if phases is None:
+        z = inner_products(x, x_plane, i, rows, omega, omega_plane, j, N, WIDTH, DEPTH, X_SPLIT, OMEGA_SPLIT) * scales
+    elif kept != 0:
         z = tl.load(phases + i[:, None].to(tl.int64) * N + j[None, :], inside, 0.0).to(tl.float32) * TURN
     else:
         z = inner_products(x, x_plane, i, rows, omega, omega_plane, j, N, WIDTH, DEPTH, X_SPLIT, OMEGA_SPLIT) * scales
-    if GROUPS == 1:
+    if not GROUPED:
         a, b = tl.load(grad + j, j < N, 0.0)[None, :], tl.load(grad + N + j, j < N, 0.0)[None, :]
         slopes = b * cos(z) - a * sin(z)
     else:
-        slopes = _group_slopes(z, weights, grad, i, j, rows, N, GROUPS, PRECISION)
-    high, low = split(_apply_weights(slopes * (scales * normaliser), weights, i, rows, GROUPS))
+        slopes = _group_slopes(z, weights, grad, i, j, rows, groups, N, PRECISION)
+    high, low = split(_apply_weights(slopes * (scales * normaliser), weights, i, rows, groups, GROUPED))
     pointers = out + i[:, None].to(tl.int64) * (2 * N if X_SPLIT else N) + j[None, :]
     tl.store(pointers, high, inside)
     if X_SPLIT:
         tl.store(pointers + N, low, inside)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "groups"])
 def weights_kernel(
     x: tl.tensor,
     omega: tl.tensor,
@@ -155,12 +159,12 @@ def weights_kernel(
     grad: tl.tensor,
     weights_grad: tl.tensor,
     rows: tl.int32,
+    groups: tl.int32,
     x_plane: int,
     omega_plane: int,
     normaliser: float,
     N: tl.constexpr,
     WIDTH: tl.constexpr,
-    GROUPS: tl.constexpr,
     X_SPLIT: tl.constexpr,
     OMEGA_SPLIT: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -175,8 +179,8 @@ def weights_kernel(
         j = start + tl.arange(0, FREQUENCIES)
         product = inner_products(x, x_plane, i, rows, omega, omega_plane, j, N, WIDTH, DEPTH, X_SPLIT, OMEGA_SPLIT)
         z = product * tl.load(scale + j, j < N, 0.0)[None, :]
-        pointers, inside = grad + g[None, :].to(tl.int64) * 2 * N + j[:, None], (j[:, None] < N) & (g[None, :] < GROUPS)
+        pointers, inside = grad + g[None, :].to(tl.int64) * 2 * N + j[:, None], (j[:, None] < N) & (g[None, :] < groups)
         part = tl.dot(cos(z), tl.load(pointers, inside, 0.0), input_precision=PRECISION)
         total += tl.dot(sin(z), tl.load(pointers + N, inside, 0.0), part, input_precision=PRECISION)
-    pointers = weights_grad + i[:, None].to(tl.int64) * GROUPS + g[None, :]
-    tl.store(pointers, total * normaliser, (i[:, None] < rows) & (g[None, :] < GROUPS))
+    pointers = weights_grad + i[:, None].to(tl.int64) * groups + g[None, :]
+    tl.store(pointers, total * normaliser, (i[:, None] < rows) & (g[None, :] < groups))

@@ -1,4 +1,4 @@
-"""Tile sizes. They follow from dtype, width and the card's shared memory, never from n, so nothing is autotuned."""
+"""Tile sizes. They follow from dtype, width, the card and whether the rows are few, so nothing is autotuned."""
 
 import functools
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ import torch
 import triton
 
 FUSED_WIDTH = 256  # Up to here a tile holds whole rows, and the backward pass is one kernel.
+FEW_ROWS = 256  # Up to here only narrow tiles give each of a card's processors some work.
 _SMALL_CARD = 99 * 2**10
 
 
@@ -30,18 +31,43 @@ class Shape(NamedTuple):
     x_split: bool
     omega_split: bool
     grouped: bool
+    few_rows: bool
 
 
-def padded_width(dim: int) -> int:
-    return max(16, 1 << (dim - 1).bit_length()) if dim <= FUSED_WIDTH else -(-dim // 64) * 64
+class Card(NamedTuple):
+    shared_memory: int
+    """The most that one program may use."""
+    tensor_memory: bool
+    """Whether accumulators live in memory of their own, as on B200 and B300."""
+
+
+def shape(rows: int, dim: int, dtype: torch.dtype, omega_dtype: torch.dtype, groups: int) -> Shape:
+    width = max(16, 1 << (dim - 1).bit_length()) if dim <= FUSED_WIDTH else -(-dim // 64) * 64
+    splits = (dtype != torch.bfloat16, omega_dtype != torch.bfloat16)
+    return Shape(width, *splits, groups > 1, rows <= FEW_ROWS and width >= 128)
+
+
+def group_tile(groups: int) -> int:
+    return 1 if groups == 1 else 16 if groups <= 16 else 32
+
+
+def pair_tile() -> int:
+    """The side of a tile of the median's distances. The interpreter's time goes with the number of programs."""
+    return 128 if triton.knobs.runtime.interpret else 16
+
+
+def samples_as_rows(shape: Shape) -> bool:
+    """Which side of the forward pass's product runs along the tensor cores' rows."""
+    return shape.few_rows or (shape.x_split and shape.width >= 256 and not shape.grouped)
 
 
 @functools.cache
-def shared_memory(device: torch.device) -> int:
-    """The most that one program may use. The interpreter gets an A100's."""
+def card(device: torch.device) -> Card:
+    """The interpreter gets an A100."""
     if device.type != "cuda":
-        return 163 * 2**10
-    return int(triton.runtime.driver.active.utils.get_device_properties(device.index or 0)["max_shared_mem"])
+        return Card(163 * 2**10, False)
+    shared = triton.runtime.driver.active.utils.get_device_properties(device.index or 0)["max_shared_mem"]
+    return Card(int(shared), torch.cuda.get_device_capability(device)[0] in (10, 11))
 
 
 def _preferred(kernel: str, shape: Shape) -> Tiles:
@@ -51,13 +77,15 @@ def _preferred(kernel: str, shape: Shape) -> Tiles:
         if width == 16 and not shape.grouped:
             return Tiles(64, 128, width, 4, 3)
         return Tiles(32 if shape.grouped else 64, 64, width, 4, 2)
+    if shape.few_rows and kernel != "weights":
+        return Tiles(16, 64, min(128, width & -width), 4, 4)
     if kernel == "weights" or shape.grouped:
         return Tiles(64, 64, depth, 4, 2)
     if kernel == "slopes":
         return Tiles(128, 128, depth, 8, 3)  # 256 frequencies spill registers.
     if not shape.x_split:
         return Tiles(64, 64, width, 4, 2) if width <= FUSED_WIDTH else Tiles(128, 256, depth, 8, 3)
-    return Tiles(128, 64, width, 4, 3) if width <= 64 else Tiles(128, 128, depth, 8, 3)
+    return Tiles(128, 64, width, 4, 3) if width <= 64 else Tiles(128, 128, depth, 4 if width >= 256 else 8, 3)
 
 
 def _bytes_needed(kernel: str, shape: Shape, tiles: Tiles) -> int:
@@ -81,10 +109,14 @@ def _smaller(tiles: Tiles) -> Tiles:
 
 
 @functools.cache
-def _fitted(kernel: str, shape: Shape, limit: int) -> Tiles:
+def _fitted(kernel: str, shape: Shape, card: Card) -> Tiles:
     tiles = _preferred(kernel, shape)
-    while _bytes_needed(kernel, shape, tiles) > max(limit, _SMALL_CARD):
+    while _bytes_needed(kernel, shape, tiles) > max(card.shared_memory, _SMALL_CARD):
         tiles = _smaller(tiles)
+    if card.tensor_memory:
+        # Triton's pipeliner miscompiles products that share an accumulator there, silently: see triton-lang/triton
+        # 10821, 10993 and 10590. With one stage it does not run. Each product also takes tensor memory of its own.
+        tiles = tiles._replace(frequencies=min(tiles.frequencies, 128), rows=min(tiles.rows, 128), stages=1)
     return tiles
 
 
@@ -96,7 +128,11 @@ def choose(kernel: str, shape: Shape, device: torch.device) -> Tiles:
     if kernel in _pinned:
         depth = shape.width if kernel == "fused" else _pinned[kernel].depth
         return _pinned[kernel]._replace(depth=min(depth, shape.width & -shape.width))
-    return _fitted(kernel, shape, shared_memory(device))
+    return _fitted(kernel, shape, card(device))
+
+
+def pinned_tiles() -> tuple[tuple[str, Tiles], ...]:
+    return tuple(_pinned.items())
 
 
 @contextmanager

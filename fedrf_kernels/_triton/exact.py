@@ -1,4 +1,4 @@
-"""The exact quadratic form of ``_exact_tiles``, with its gradients, as one kernel.
+"""The exact quadratic form of ``_exact.tiles``, with its gradients, as one kernel.
 
 Each program owns some rows and a run of columns, and adds to its own part of the outputs: no
 atomics, and no limit on dim.
@@ -18,7 +18,7 @@ _PROGRAMS = 512  # Enough to fill a large card.
 
 @triton.jit
 def _profile(t: tl.tensor, KERNEL: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """k(t) and dk/dt, as in ``_kernels``."""
+    """k(t) and dk/dt, as in ``_features.kernels``."""
     if KERNEL == "gaussian":
         k = tl.exp(-0.5 * t)
         slope = -0.5 * k
@@ -40,19 +40,19 @@ def _profile(t: tl.tensor, KERNEL: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _tile(base: tl.tensor, rows: tl.tensor, end: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+def _tile(base: tl.tensor, rows: tl.tensor, end: tl.tensor, columns: tl.tensor, width: tl.tensor) -> tl.tensor:
     return tl.load(
-        base + rows[:, None] * WIDTH + columns[None, :], (rows[:, None] < end) & (columns[None, :] < WIDTH), 0.0
+        base + rows[:, None] * width + columns[None, :], (rows[:, None] < end) & (columns[None, :] < width), 0.0
     )
 
 
 @triton.jit
 def _add_to(
-    base: tl.tensor, rows: tl.tensor, end: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr, values: tl.tensor
+    base: tl.tensor, rows: tl.tensor, end: tl.tensor, columns: tl.tensor, width: tl.tensor, values: tl.tensor
 ) -> None:
     pointers, inside = (
-        base + rows[:, None] * WIDTH + columns[None, :],
-        (rows[:, None] < end) & (columns[None, :] < WIDTH),
+        base + rows[:, None] * width + columns[None, :],
+        (rows[:, None] < end) & (columns[None, :] < width),
     )
     tl.store(pointers, tl.load(pointers, inside) + values, inside)
 
@@ -62,7 +62,7 @@ def _differences(z: tl.tensor, i: tl.tensor, j: tl.tensor, n: tl.tensor, k: tl.t
     return tl.load(z + i * DIM + k, i < n, 0.0)[:, None] - tl.load(z + j * DIM + k, j < n, 0.0)[None, :]
 
 
-@triton.jit(do_not_specialize=["n", "run"])
+@triton.jit(do_not_specialize=["n", "run", "columns"])
 def form_kernel(
     z: tl.tensor,
     centered: tl.tensor,
@@ -75,8 +75,8 @@ def form_kernel(
     gammas_grad: tl.tensor,
     n: tl.int32,
     run: tl.int32,
+    columns: tl.int32,
     DIM: tl.constexpr,
-    COLUMNS: tl.constexpr,
     BANDS: tl.constexpr,
     KERNEL: tl.constexpr,
     TILE: tl.constexpr,
@@ -113,9 +113,9 @@ def form_kernel(
             squares = tl.where(distinct, squares, 0.0)
 
         coefficients = tl.zeros([TILE, TILE], tl.float32)
-        for first in range(0, COLUMNS, 16):
+        for first in range(0, columns, 16):
             g = first + tl.arange(0, 16)
-            u, v = _tile(left, i, n, g, COLUMNS), _tile(right, j, n, g, COLUMNS)
+            u, v = _tile(left, i, n, g, columns), _tile(right, j, n, g, columns)
             coefficients += tl.dot(u, tl.trans(v), input_precision="tf32x3")
         similarity, slopes = tl.zeros([TILE, TILE], tl.float32), tl.zeros([TILE, TILE], tl.float32)
         for band in range(BANDS):
@@ -126,10 +126,10 @@ def form_kernel(
             if gammas_grad is not None:
                 part = tl.sum(coefficients * slope * squares, 1)[:, None]
                 _add_to(gammas_grad, own, own_end, band + tl.arange(0, 1), BANDS, part)
-        for first in range(0, COLUMNS, 16):
+        for first in range(0, columns, 16):
             g = first + tl.arange(0, 16)
-            part = tl.dot(similarity, _tile(right, j, n, g, COLUMNS), input_precision="tf32x3")
-            _add_to(potentials, own, own_end, g, COLUMNS, part)
+            part = tl.dot(similarity, _tile(right, j, n, g, columns), input_precision="tf32x3")
+            _add_to(potentials, own, own_end, g, columns, part)
 
         if z_grad is not None:
             slopes = tl.where(distinct, slopes * coefficients, 0.0)
@@ -146,36 +146,45 @@ def form_kernel(
         tl.debug_barrier()  # Another thread may read these sums for the next tile.
 
 
-def form(
-    z: Tensor, v: Tensor, mix: Tensor, gammas: Tensor, kernel: str, need_z: bool, need_gammas: bool
-) -> tuple[Tensor, Tensor, Tensor]:
-    (n, dim), columns, bands = z.shape, v.shape[1], len(gammas)
+def sums(
+    z: Tensor,
+    centered: Tensor,
+    norms: Tensor,
+    left: Tensor,
+    right: Tensor,
+    gammas: Tensor,
+    kernel: str,
+    need_z: bool,
+    need_gammas: bool,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Summed over the bandwidths: (K − 1)·right, a quarter of z's gradient, and that of ``gammas``. Float32 goes in."""
+    (n, dim), columns, bands = z.shape, right.shape[1], len(gammas)
     tiles = triton.cdiv(n, _TILE)
     runs = max(1, min(triton.cdiv(_PROGRAMS, tiles), working_bytes() // (4 * n * (dim + 2 * columns + bands))))
     length = triton.cdiv(tiles, runs) * _TILE
     runs = triton.cdiv(n, length)
-    centered = z - z.mean(0)
-    potentials = v.new_zeros((runs, n, columns))
+    potentials = z.new_zeros((runs, n, columns), dtype=torch.float64)
     z_grad = z.new_zeros((runs, n, dim)) if need_z else None
-    gammas_grad = v.new_zeros((runs, n, bands)) if need_gammas else None
-    inputs = (z, centered, centered.square().sum(1), (v @ mix).float(), v.float(), gammas.float())
-    constants = (dim, columns, bands, kernel, _TILE, 16 if dim <= 16 else 32)
+    gammas_grad = potentials.new_zeros((runs, n, bands)) if need_gammas else None
+    tensors = (z, centered, norms, left, right, gammas, potentials, z_grad, gammas_grad)
+    constants = (dim, bands, kernel, _TILE, 16 if dim <= 16 else 32)
     # One stage: a pipelined loop could read the running sums before the previous step has written them.
-    launch.run(
-        form_kernel,
-        (tiles, runs),
-        *inputs,
-        potentials,
-        z_grad,
-        gammas_grad,
-        n,
-        length,
-        *constants,
-        num_warps=8,
-        num_stages=1,
-    )
+    launch.run(form_kernel, (tiles, runs), *tensors, n, length, columns, *constants, num_warps=8, num_stages=1)
     return (
-        potentials.sum(0) / bands,
-        torch.zeros_like(z) if z_grad is None else z_grad.sum(0).mul_(4 / bands),
-        torch.zeros_like(gammas) if gammas_grad is None else gammas_grad.sum((0, 1)) / bands,
+        potentials.sum(0),
+        None if z_grad is None else z_grad.sum(0),
+        None if gammas_grad is None else gammas_grad.sum((0, 1)),
+    )
+
+
+def form(
+    z: Tensor, v: Tensor, mix: Tensor, gammas: Tensor, kernel: str, need_z: bool, need_gammas: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    centered, bands = z - z.mean(0), len(gammas)
+    inputs = (z, centered, centered.square().sum(1), (v @ mix).float(), v.float(), gammas.float())
+    potentials, z_grad, gammas_grad = sums(*inputs, kernel, need_z, need_gammas)
+    return (
+        potentials / bands,
+        torch.zeros_like(z) if z_grad is None else z_grad.mul_(4 / bands),
+        torch.zeros_like(gammas) if gammas_grad is None else gammas_grad / bands,
     )

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import fedrf_kernels as fk
+from fedrf_kernels._runtime import proofs
 
 from .formulas import GPU
 
@@ -13,7 +14,8 @@ def seeded_and_poisoned():
     """Fresh tensors are filled with NaN, so that output which no kernel wrote shows."""
     torch.manual_seed(0)
     torch._C._set_deterministic_algorithms(True, warn_only=True)
-    yield
+    with proofs.unguarded():  # The kernels themselves are under test.
+        yield
     torch._C._set_deterministic_algorithms(False)
 
 

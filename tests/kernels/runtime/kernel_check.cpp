@@ -116,8 +116,14 @@ bool check(int64_t n, int64_t dim, int64_t count, int64_t groups, int64_t kept, 
                        {dense(strips_x, dim), {}, nullptr, strips_scale.data()});
     if (!close(strips_sums, sums) || !close(strips_x, dx) || !close(strips_scale, dscale)) return false;
   }
-  squared_distances(x.data(), n, dim, {0, n}, {0, n}, pairs.data());
+  squared_distances(x.data(), dim, {0, n}, {0, n}, pairs.data(), n);
   for (int64_t i = 0; i < n; ++i) std::fill_n(pairs.begin() + i * n, i + 1, 0.f);
+  Floats sorted = pairs;
+  std::erase(sorted, 0.f);
+  std::sort(sorted.begin(), sorted.end());
+  pairs.resize(round_up(n * n, 4 * kLanes));
+  const float median = lower_median_of_positive(pairs.data(), pairs.size());
+  if (sorted.empty() ? !std::isnan(median) : median != sorted[(sorted.size() - 1) / 2]) return false;
   return close(our_sums, sums) && close(only_x, dx) && close(x_grad, dx) && close(w_grad, dw) &&
          (block || close(omega_grad, domega)) && close(scale_grad, dscale) && close(pairs, squares);
 }
