@@ -1,0 +1,1 @@
+collect_ignore = ["write.py"]  # It runs only on the first release.
