@@ -1,15 +1,29 @@
 """Federated domain adaptation with random-feature MMD."""
 
+import sys
+from collections.abc import Callable
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 __all__ = ["Config", "fit", "load"]
 
-_HOMES = {"Config": "config", "fit": "api", "load": "predict"}
+
+def _forward(**homes: str) -> Callable[[str], Any]:
+    """A module's ``__getattr__`` that imports each of these names from its home on first use."""
+
+    def find(name: str) -> Any:
+        if name not in homes:
+            raise AttributeError(f"fedrf has no attribute {name!r}")
+        return getattr(import_module(f"fedrf.{homes[name]}"), name)
+
+    return find
 
 
-def __getattr__(name: str) -> Any:
-    # Imported on first use: the command line must answer --help without loading torch.
-    if name not in _HOMES:
-        raise AttributeError(f"module 'fedrf' has no attribute {name!r}")
-    return getattr(import_module(f"fedrf.{_HOMES[name]}"), name)
+# The command line must answer --help without loading torch.
+__getattr__ = _forward(Config="config", fit="api", load="predict")
+
+# A model that was saved whole with torch.save names its classes by the modules that held them then.
+for _old, _classes in {"scaling": ["Scaler"], "backbones": ["Contrast", "Jitter", "Pixels"]}.items():
+    _module = sys.modules[f"fedrf.{_old}"] = ModuleType(f"fedrf.{_old}")
+    vars(_module)["__getattr__"] = _forward(**dict.fromkeys(_classes, f"model.{_old}"))

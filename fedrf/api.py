@@ -8,13 +8,13 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset, TensorDataset
 
-from fedrf.client import Client
 from fedrf.config import Config
+from fedrf.data.rows import DatasetRows, Rows, TensorRows
 from fedrf.engines.local import LocalEngine
-from fedrf.rows import DatasetRows, Rows, TensorRows
-from fedrf.scoring import rows_per_batch, score
-from fedrf.server import Server
-from fedrf.task import Task
+from fedrf.federation.client import Client
+from fedrf.federation.server import Server
+from fedrf.federation.task import Task
+from fedrf.model.scoring import rows_per_batch, score
 from fedrf.train import train
 
 

@@ -15,18 +15,18 @@ from torch import Tensor, nn
 
 from fedrf import storage
 from fedrf.config import Config
-from fedrf.data.blocks import Block
 from fedrf.data.client_data import unseen_notes
-from fedrf.data.layout import CHECKPOINT
+from fedrf.data.discovery import CHECKPOINT
+from fedrf.data.formats.blocks import Block
+from fedrf.data.formats.parquet import ParquetFile
+from fedrf.data.formats.tables import TableFile
 from fedrf.data.options import ReadOptions
-from fedrf.data.parquet import ParquetFile
 from fedrf.data.reader import Reader, check_columns
 from fedrf.data.schema import Schema
-from fedrf.data.tables import TableFile
 from fedrf.errors import InputError, listing, reading
-from fedrf.model import Model, build_model
-from fedrf.run_folder import MODEL
-from fedrf.scoring import rows_per_batch
+from fedrf.model.network import Model, build_model
+from fedrf.model.scoring import rows_per_batch
+from fedrf.run.folder import MODEL
 
 logger = logging.getLogger("fedrf")
 

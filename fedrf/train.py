@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from fedrf import findings
-from fedrf.messages import Reply
-from fedrf.network import Exchange
-from fedrf.server import Server
+from fedrf.federation import findings
+from fedrf.federation.channel import Exchange
+from fedrf.federation.messages import Reply
+from fedrf.federation.server import Server
 
 PATIENCE = 5  # Requests in a row that the target, or all the sources, may leave unanswered.
 

@@ -1,5 +1,6 @@
 import os
 
+import pytest
 import torch
 
 # Triton reads this when it is first imported.
@@ -10,3 +11,21 @@ if not torch.cuda.is_available():
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    """Three clients of patients. Tests must not change it."""
+    from tests.support import write_clients  # Not at the top, since the kernels' tests need no pandas.
+
+    return write_clients(tmp_path_factory.mktemp("data"))
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, data):
+    """A finished run with the target c. Tests must not change it."""
+    from tests.support import QUICK, succeed
+
+    out = tmp_path_factory.mktemp("runs") / "c"
+    succeed("train", data, "--target", "c", "--out", out, *QUICK, "--local-steps", 30, "--holdout", 0.2)
+    return out

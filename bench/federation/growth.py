@@ -12,12 +12,12 @@ import torch
 
 from bench.tables.baselines.fdan import fdan
 from bench.tables.federation import warmed_up
-from fedrf.client import Client
 from fedrf.config import Config
+from fedrf.data.rows import TensorRows
 from fedrf.engines.local import LocalEngine
-from fedrf.rows import TensorRows
-from fedrf.server import Server
-from fedrf.task import Task
+from fedrf.federation.client import Client
+from fedrf.federation.server import Server
+from fedrf.federation.task import Task
 from fedrf.train import train
 
 COLUMNS, CLASSES = 64, 10

@@ -14,7 +14,7 @@ from torch.utils.data import TensorDataset
 import fedrf
 import fedrf_kernels as fk
 from bench.federation.growth import made_up
-from fedrf.model import random_features
+from fedrf.model.network import random_features
 
 SIZES = (1, 3, 10, 20, 30, 100)
 STEPS = 1500

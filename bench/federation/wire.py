@@ -13,8 +13,8 @@ from typing import Any
 
 from bench.federation.deployment import Deployment
 from fedrf.config import Config
-from fedrf.data.layout import find_clients
-from fedrf.run import Job, train_locally
+from fedrf.data.discovery import find_clients
+from fedrf.run.coordinator import Job, train_locally
 
 LONG_ROUNDS: dict[str, Any] = {"rounds": 12, "local_steps": 35}  # As in docs/flower.md.
 

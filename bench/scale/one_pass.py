@@ -34,10 +34,10 @@ def measure(data: Path, out: Path, rows: int) -> dict[str, Any]:
 
 def _run(data: Path, out: Path, rounds: int) -> dict[str, Any]:
     import fedrf_kernels as fk
-    from fedrf import control
     from fedrf.config import Config
-    from fedrf.data.layout import find_clients
-    from fedrf.run import Job, LocalSites
+    from fedrf.data.discovery import find_clients
+    from fedrf.run import control
+    from fedrf.run.coordinator import Job, LocalSites
 
     seconds = {"reading": 0.0, "training": 0.0, "finishing": 0.0}
 

@@ -15,13 +15,13 @@ import torch
 from torch import Tensor
 
 import fedrf_kernels as fk
-from fedrf.agreement import Agreement
 from fedrf.config import Config
-from fedrf.data.layout import find_clients
-from fedrf.feed import Feed
-from fedrf.run import Job, LocalSites
-from fedrf.server import Server
-from fedrf.task import Task
+from fedrf.data.discovery import find_clients
+from fedrf.data.feed import Feed
+from fedrf.federation.server import Server
+from fedrf.federation.task import Task
+from fedrf.run.coordinator import Job, LocalSites
+from fedrf.run.handshake import Agreement
 from fedrf.train import train
 
 BATCH, WIDTH, STEPS = 16_384, 64, 5

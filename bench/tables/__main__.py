@@ -24,7 +24,6 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--results", type=Path, default=RESULTS, help="name a new folder to rerun, or for other data")
     options = parser.parse_args(arguments)
     results = options.results / "tables_runs.csv"
-    logging.getLogger("fedrf").setLevel(logging.ERROR)  # Warnings for a user without labels; here the score tells.
 
     if options.data is not None:
         if not any(any((options.data / folder).glob("*.npz")) for folder in FOLDERS.values()):
@@ -54,4 +53,5 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    logging.getLogger("fedrf").setLevel(logging.ERROR)  # Warnings for a user without labels; here the score tells.
     main()

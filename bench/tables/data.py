@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torchvision.transforms.v2.functional import resize
 
-from fedrf.backbones import SMALL_CNN_SIZE
-from fedrf.rows import TensorRows
+from fedrf.data.rows import TensorRows
+from fedrf.model.backbones import SMALL_CNN_SIZE
 
 FOLDERS = {"resnet50": "office-caltech10/resnet50", "surf": "office-caltech10/surf-npz", "digits": "digits"}
 IMAGES = "office-caltech10/images"

@@ -8,12 +8,12 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple
 
-from fedrf.client import Client
 from fedrf.config import Config
+from fedrf.data.rows import TensorRows
 from fedrf.engines.local import LocalEngine
-from fedrf.rows import TensorRows
-from fedrf.server import Server
-from fedrf.task import Task
+from fedrf.federation.client import Client
+from fedrf.federation.server import Server
+from fedrf.federation.task import Task
 from fedrf.train import train
 
 WarmUps = dict[tuple[Task, Config], dict[str | None, dict[str, Any]]]

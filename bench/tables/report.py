@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from bench.tables.plan import ADAPT, PLUS
 from bench.tables.runs import DEFAULTS
-from fedrf.messages import TRAFFIC_KINDS
+from fedrf.federation.messages import TRAFFIC_KINDS
 
 TITLES = {"resnet50": "Office-Caltech10, ResNet-50 features", "surf": "Office-Caltech10, SURF", "digits": "Digits"}
 ORDER = ["source-only", "adabn", "autodial", "f-dan", "f-dann", "fada", "fedrf-adapt", "fedrf-tca", "fedrf-plus"]

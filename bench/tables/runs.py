@@ -9,8 +9,8 @@ from bench.tables.baselines import BASELINES
 from bench.tables.data import load, skewed
 from bench.tables.federation import WarmUps, num_classes, warmed_up
 from fedrf.config import Config
-from fedrf.messages import TRAFFIC_KINDS
-from fedrf.scoring import score
+from fedrf.federation.messages import TRAFFIC_KINDS
+from fedrf.model.scoring import score
 from fedrf.train import train
 
 DEFAULTS = Config()

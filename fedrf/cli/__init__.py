@@ -33,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger.addHandler(handler)
     try:
         arguments = parse(argv)
-        getattr(import_module(f"fedrf.cli.{arguments.module}"), arguments.command)(arguments)
+        getattr(import_module(f"fedrf.cli.{arguments.command}"), arguments.command)(arguments)
         sys.stdout.flush()
     except BrokenPipeError:
         # The reader, such as head, has had enough. Python must not try to flush to it again at exit.

@@ -63,7 +63,7 @@ class _Parser(argparse.ArgumentParser):
 
 class _Version(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
-        from fedrf.cli.about import version_of
+        from fedrf.cli.info import version_of
 
         print(f"fedrf {version_of('fedrf')}")
         parser.exit()
@@ -79,12 +79,11 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     subparsers = root.add_subparsers(dest="command", metavar="COMMAND", required=True)
     commands: dict[str, _Parser] = {}
 
-    def command(name: str, module: str, help: str) -> _Parser:
+    def command(name: str, help: str) -> _Parser:
         description = f"{help[0].upper()}{help[1:]}."
         parser = subparsers.add_parser(
             name, help=help, description=description, epilog=f"example:\n  {_EXAMPLES[name]}"
         )
-        parser.set_defaults(module=module)
         if name not in ("demo", "info"):
             parser.add_argument(
                 "--config", type=Path, metavar="FILE", help="a TOML file of flags; those given here win"
@@ -92,10 +91,10 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
         commands[name] = parser
         return parser
 
-    demo = command("demo", "demonstration", "adapt among four clients that hold distorted digits; needs no download")
+    demo = command("demo", "adapt among four clients that hold distorted digits; needs no download")
     demo.flag("out", "keep the data and the runs in this folder", type=Path, metavar="DIR")
 
-    train = command("train", "training", "train on the sources' labels, and adapt to the target")
+    train = command("train", "train on the sources' labels, and adapt to the target")
     train.add_argument("data", type=Path, metavar="DATA", help="a folder with one file or folder per client")
     train.flag("target", "the client to adapt to; it needs no labels (required)", metavar="NAME")
     train.flag("out", "the folder for the model, the report and the checkpoint (required)", type=Path, metavar="DIR")
@@ -107,7 +106,7 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     train.settings("reading the data", ReadOptions)
     train.settings("training", Config)
 
-    predict = command("predict", "prediction", "write each row's class and probabilities as CSV")
+    predict = command("predict", "write each row's class and probabilities as CSV")
     predict.add_argument("run", type=Path, metavar="DIR", help="the folder that fedrf train wrote")
     predict.add_argument("input", type=Path, metavar="INPUT", help=_INPUT)
     predict.flag("out", "write here rather than to standard output", type=Path, metavar="FILE")
@@ -116,7 +115,7 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     predict.settings("reading the data", ReadOptions, ("label", "ignore", "missing", "decimal", "encoding"))
     predict.settings("computing", Config, ("device",))
 
-    sketch = command("sketch", "distances", "reduce a data set to a small file that can be compared with others")
+    sketch = command("sketch", "reduce a data set to a small file that can be compared with others")
     sketch.add_argument("input", type=Path, metavar="INPUT", help=_INPUT)
     sketch.flag("out", "the file to write (required)", type=Path, metavar="FILE")
     sketch.flag("overwrite", "replace FILE", action="store_true")
@@ -124,7 +123,7 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     sketch.flag("epsilon", "make the sketch (ε, δ)-differentially private; needs --delta", type=float, metavar="X")
     sketch.flag("delta", "δ, well below one over the number of rows", type=float, metavar="X")
 
-    mmd = command("mmd", "distances", "measure the distance between two data sets, with a p-value, or two sketches")
+    mmd = command("mmd", "measure the distance between two data sets, with a p-value, or two sketches")
     mmd.add_argument("a", type=Path, metavar="A", help=f"a sketch, or {_INPUT}")
     mmd.add_argument("b", type=Path, metavar="B", help="another")
     mmd.flag("json", "print JSON", action="store_true")
@@ -141,7 +140,7 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
         parser.flag("seed", "of the frequencies (default: 0)", group, type=int, metavar="N")
         parser.settings("reading the data", ReadOptions)
 
-    command("info", "about", "say which back end runs here, and why")
+    command("info", "say which back end runs here, and why")
     return root, commands
 
 

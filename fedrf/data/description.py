@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from fedrf.data.cells import natural
+from fedrf.data.formats.cells import natural
 from fedrf.data.options import MAX_CATEGORIES, MAX_CLASSES, MAX_COLUMNS
 
 

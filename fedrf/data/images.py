@@ -9,7 +9,7 @@ import torch
 from PIL import Image, ImageOps
 from torchvision.transforms.v2 import functional
 
-from fedrf.data.blocks import Block, Names, Selection
+from fedrf.data.formats.blocks import Block, Names, Selection
 from fedrf.data.options import BLOCK_BYTES, MAX_PIXELS
 from fedrf.errors import InputError, reading
 

@@ -5,13 +5,13 @@ from collections.abc import Collection, Iterator
 from functools import cached_property
 from pathlib import Path
 
-from fedrf.data.arrays import ArrayFile
-from fedrf.data.blocks import Block, DataFile, Selection
-from fedrf.data.delimited import DelimitedFile
-from fedrf.data.layout import find_files, kind_of, labels_beside
+from fedrf.data.discovery import find_files, kind_of, labels_beside
+from fedrf.data.formats.arrays import ArrayFile
+from fedrf.data.formats.blocks import Block, DataFile, Selection
+from fedrf.data.formats.delimited import DelimitedFile
+from fedrf.data.formats.parquet import ParquetFile
+from fedrf.data.formats.tables import TableFile
 from fedrf.data.options import ReadOptions
-from fedrf.data.parquet import ParquetFile
-from fedrf.data.tables import TableFile
 from fedrf.errors import InputError, listing
 
 

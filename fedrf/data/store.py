@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 from fedrf import storage
+from fedrf.data.rows import Batch, IndexedRows
 from fedrf.errors import InputError
-from fedrf.rows import Batch, IndexedRows
 
 SMALL_ROWS = 1 << 16
 """Up to this many rows stay in their order, and batches are drawn from them row by row."""

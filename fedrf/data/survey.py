@@ -7,9 +7,9 @@ from functools import partial
 
 import numpy as np
 
-from fedrf.data.blocks import LABEL_NAMES, Block, Names, Selection, refuse_cell
-from fedrf.data.cells import is_missing, looks_numeric, mostly_numbers, natural
 from fedrf.data.description import Description, Moments
+from fedrf.data.formats.blocks import LABEL_NAMES, Block, Names, Selection, refuse_cell
+from fedrf.data.formats.cells import is_missing, looks_numeric, mostly_numbers, natural
 from fedrf.data.options import MAX_CATEGORIES, MAX_CLASSES
 from fedrf.data.reader import Reader, check_columns
 from fedrf.errors import InputError, listing, quote

@@ -12,12 +12,12 @@ import torch
 import torch.distributed as dist
 
 from fedrf import storage
-from fedrf.data.layout import CACHE, CHECKPOINT
+from fedrf.data.discovery import CACHE, CHECKPOINT
 from fedrf.engines import ranks
 from fedrf.errors import InputError, explain, quote
-from fedrf.model import choose_device
-from fedrf.run import Job
-from fedrf.site import Site
+from fedrf.model.network import choose_device
+from fedrf.run.coordinator import Job
+from fedrf.run.site import Site
 
 
 def train(job: Job) -> dict[str, Any] | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from fedrf.client import Client
+from fedrf.federation.client import Client
 
 
 class LocalEngine:

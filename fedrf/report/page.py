@@ -10,9 +10,9 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from fedrf.data.rows import Batch
 from fedrf.report import figures
 from fedrf.report.facts import bytes_text, facts_of
-from fedrf.rows import Batch
 
 MOST_CLASSES, MOST_CLIENTS = 24, 10  # In a table.
 

@@ -8,8 +8,8 @@ import safetensors.torch
 import torch
 
 import fedrf
-from fedrf.data.layout import find_clients
-from fedrf.run import Job, train_locally
+from fedrf.data.discovery import find_clients
+from fedrf.run.coordinator import Job, train_locally
 
 SOURCES, TARGET = ("north", "south"), "clinic"
 CLASSES = np.array(["mild", "none", "severe"])

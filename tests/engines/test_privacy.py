@@ -14,15 +14,15 @@ from scipy.stats import norm
 import fedrf_kernels as fk
 from bench.federation import leakage
 from bench.federation.processes import ROOT
-from fedrf import control
 from fedrf.cli import main
 from fedrf.config import Config
 from fedrf.data.description import Description
-from fedrf.data.layout import find_clients
+from fedrf.data.discovery import find_clients
 from fedrf.data.options import ReadOptions
-from fedrf.messages import SMALLEST_GROUP, Reply
-from fedrf.run import LocalSites, run
-from fedrf.site import Site
+from fedrf.federation.messages import SMALLEST_GROUP, Reply
+from fedrf.run import control
+from fedrf.run.coordinator import LocalSites, run
+from fedrf.run.site import Site
 from tests.engines.sites import TARGET, table
 
 PAGE = (ROOT / "docs/privacy.md").read_text()

@@ -8,9 +8,9 @@ import torch
 
 import fedrf
 import fedrf_kernels as fk
-from tests.files.support import succeed
 from tests.release import cases
 from tests.release.cases import FILES, name_of
+from tests.support import succeed
 
 EXPECTED = json.loads((FILES / "expected.json").read_text())
 # Other instruction sets round differently. Opening a model repeats one forward pass, and training some dozens of steps.

@@ -4,7 +4,7 @@ import torch
 from torch.optim.swa_utils import update_bn
 
 from bench.tables.federation import Federation
-from fedrf.scaling import Scaler, moments_of
+from fedrf.model.scaling import Scaler, moments_of
 from fedrf.train import train
 
 

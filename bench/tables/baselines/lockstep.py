@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from bench.tables.federation import Federation
-from fedrf.learner import GENTLE_PACE
-from fedrf.optimizer import Adam
-from fedrf.server import average
+from fedrf.federation.local import GENTLE_PACE
+from fedrf.federation.optimizer import Adam
+from fedrf.federation.server import average
 
 
 class Lockstep:

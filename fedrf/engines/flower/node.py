@@ -7,12 +7,13 @@ from typing import Any
 
 from filelock import FileLock
 
-from fedrf import control, storage
+from fedrf import storage
 from fedrf.data.options import ReadOptions
 from fedrf.engines.flower.settings import read_settings
 from fedrf.errors import explain
-from fedrf.messages import BadMessage
-from fedrf.site import Site
+from fedrf.federation.messages import BadMessage
+from fedrf.run import control
+from fedrf.run.site import Site
 
 STATE = "site.safetensors"
 _SETTINGS = {"data": str, "out": str, "device": "auto"}

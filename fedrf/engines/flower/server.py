@@ -10,7 +10,7 @@ from fedrf.config import Config
 from fedrf.engines.flower.grid import FlowerEngine
 from fedrf.engines.flower.settings import read_settings
 from fedrf.errors import InputError, explain, quote
-from fedrf.run import run
+from fedrf.run.coordinator import run
 from fedrf.train import MissingClients
 
 _SETTINGS = {"sources": tuple, "target": str, "out": str, "resume": False, "overwrite": False, "timeout": 300.0}

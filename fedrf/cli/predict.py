@@ -1,0 +1,23 @@
+"""``fedrf predict``."""
+
+import sys
+from argparse import Namespace
+
+from fedrf import storage
+from fedrf.cli.arguments import given
+from fedrf.data.options import ReadOptions
+from fedrf.model.network import choose_device
+from fedrf.predict import load, write_predictions
+
+
+def predict(arguments: Namespace) -> None:
+    options = given(arguments, ReadOptions) | {"id": getattr(arguments, "id", "")}
+    if "out" in arguments:
+        storage.make_way(arguments.out, overwrite=getattr(arguments, "overwrite", False))
+    model = load(arguments.run).to(choose_device(getattr(arguments, "device", "auto")))
+    if "out" not in arguments:
+        write_predictions(model, arguments.input, sys.stdout, **options)
+        return
+    with storage.replacing(arguments.out) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+        count = write_predictions(model, arguments.input, file, **options)
+    print(f"Wrote {count:,} predictions to {arguments.out}.")

@@ -1,0 +1,35 @@
+"""``fedrf sketch``."""
+
+import math
+from argparse import Namespace
+
+from fedrf import storage
+from fedrf.cli.arguments import given
+from fedrf.compare.distances import is_sketch, sketch_file
+from fedrf.compare.space import Kernel
+from fedrf.data.options import ReadOptions
+from fedrf.errors import InputError
+from fedrf.report.facts import bytes_text
+
+
+def refuse_kernel_flags(arguments: Namespace, reason: str) -> None:
+    if names := [f"--{name.replace('_', '-')}" for name in given(arguments, Kernel)]:
+        raise InputError(f"{reason}, so leave out {' and '.join(names)}.")
+
+
+def sketch(arguments: Namespace) -> None:
+    privacy = None
+    if "epsilon" in arguments or "delta" in arguments:
+        privacy = getattr(arguments, "epsilon", 0.0), getattr(arguments, "delta", 0.0)
+        if not (0 < privacy[0] < math.inf and 0 < privacy[1] < 1):
+            raise InputError("A private sketch needs both --epsilon, above 0, and --delta, between 0 and 1.")
+    if "like" in arguments:
+        refuse_kernel_flags(arguments, "--like sets the kernel")
+    if is_sketch(arguments.input):
+        raise InputError(f"{arguments.input} is a sketch already.")
+    storage.make_way(arguments.out, overwrite=getattr(arguments, "overwrite", False))
+    kernel = getattr(arguments, "like", None) or Kernel(**given(arguments, Kernel))
+    made = sketch_file(arguments.input, ReadOptions(**given(arguments, ReadOptions)), kernel, privacy)
+    made.save(arguments.out)
+    promise = f", private with ε = {privacy[0]:g} and δ = {privacy[1]:g}" if privacy else ""
+    print(f"Wrote {arguments.out} ({bytes_text(arguments.out.stat().st_size)}) for {made.count:,} rows{promise}.")

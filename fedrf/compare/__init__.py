@@ -1,0 +1,1 @@
+"""Distances between data sets on the disk: ``fedrf sketch`` and ``fedrf mmd``."""

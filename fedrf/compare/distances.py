@@ -1,0 +1,157 @@
+"""Sketches of data sets on the disk, and distances between them."""
+
+import logging
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import torch
+from torch import Tensor
+
+import fedrf_kernels as fk
+from fedrf import storage
+from fedrf.compare.space import DataSet, Kernel, Space
+from fedrf.data.client_data import unseen_notes
+from fedrf.data.options import ReadOptions
+from fedrf.data.reader import check_columns
+from fedrf.errors import InputError, listing
+from fedrf.federation.messages import SMALLEST_GROUP
+
+logger = logging.getLogger("fedrf")
+
+
+def is_sketch(path: Path) -> bool:
+    """By content, since a sketch may have any name, even that of a safetensors file of data."""
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            return (file.metadata() or {}).get("format") == "fedrf-sketch"
+    except (OSError, safetensors.SafetensorError):
+        return path.suffix == ".sketch" and path.is_file()
+
+
+def _sketch_like(path: Path, options: ReadOptions, like: Path, *, private: bool = False) -> fk.Sketch:
+    model = fk.Sketch.load(like)
+    space = Space.of(model, like)
+    data = DataSet(path, replace(options, categorical=(*options.categorical, *(space.categories if space else ()))))
+    if space is None:
+        space = Space.fit([data], Kernel(scaling="none", num_frequencies=1))
+        if space.categories or space.dim != model.features.dim:
+            raise InputError(f"{like} is a sketch of {model.features.dim:,} columns of numbers, and {path} is not.")
+    check_columns(path, data.description.columns, like, space.columns)
+    if texts := data.description.categories.keys() - space.categories.keys():
+        raise InputError(f"{path} has text in {listing(sorted(texts))}, where {like} has numbers.")
+    if private and options.fills and space.mean is None:
+        raise _voids("filling gaps with the data's own means", "Fill them in beforehand")
+    own = data.description.categories
+    for note in unseen_notes(path, {name: set(own[name]) - set(space.categories[name]) for name in own}):
+        logger.warning("%s", note)
+    if private and space.fitted_to and isinstance(model.features.bandwidth, Tensor):
+        # A tensor marks a bandwidth as taken from some data. Here we can tell whether it was this data.
+        model.features.bandwidth = model.features.bandwidth.item()
+    sketch = data.sketch(space, model.features, exact=private)
+    if private and space.fitted_to and np.allclose(space.fitted_to, _mark(sketch), rtol=0, atol=2e-5):
+        way_out = "Use a sketch of other data for --like, or pass --bandwidth instead"
+        raise _voids(f"{like}, whose bandwidth, scaling or categories come from this same data,", way_out)
+    return sketch
+
+
+def _mark(sketch: fk.Sketch) -> list[float]:
+    """Recognises a data set in any format and order."""
+    return (sketch.mean[:16] * math.sqrt(len(sketch.mean) / 2)).tolist()
+
+
+def _voids(what: str, way_out: str) -> InputError:
+    return InputError(f"In a private sketch, {what} would void the guarantee. {way_out}.")
+
+
+def sketch_file(
+    path: Path, options: ReadOptions, kernel: Kernel | Path, privacy: tuple[float, float] | None = None
+) -> fk.Sketch:
+    """The sketch of a data set. ``kernel`` may be another sketch's file, and ``privacy`` is (ε, δ)."""
+    if isinstance(kernel, Path):
+        sketch = _sketch_like(path, options, kernel, private=privacy is not None)
+    else:
+        sketch = _sketch_anew(path, options, kernel, private=privacy is not None)
+    if privacy is not None:
+        if privacy[1] >= 1 / sketch.count:
+            logger.warning("δ is not below 1 / %s rows, and so promises little.", f"{sketch.count:,}")
+        return sketch.privatize(epsilon=privacy[0], delta=privacy[1])
+    if sketch.count < SMALLEST_GROUP:
+        logger.warning("A sketch of fewer than %d rows can give them away. Do not share it.", SMALLEST_GROUP)
+    return sketch
+
+
+def _sketch_anew(path: Path, options: ReadOptions, kernel: Kernel, *, private: bool) -> fk.Sketch:
+    public = "or --like with a sketch of public data"
+    if private and kernel.bandwidth is None:
+        raise _voids("a bandwidth taken from the data", f"Pass a --bandwidth chosen without it, {public}")
+    if private and kernel.standardises:
+        raise _voids("scaling taken from the data", f"Pass --scaling none, {public}")
+    if private and options.fills:
+        raise _voids("filling gaps with the data's own means", f"Fill them in beforehand, {public}")
+    data = DataSet(path, options)
+    space = Space.fit([data], kernel)
+    if private and space.categories:
+        raise _voids(f"the list of categories in {listing(space.categories)}", f"Pass --ignore, {public}")
+    bandwidth = kernel.bandwidth or fk.median_bandwidth(data.sample(space, kernel.seed))
+    sketch = data.sketch(space, kernel.features(space.dim, bandwidth), exact=private)
+    if kernel.bandwidth is None or space.mean is not None or space.categories:
+        replace(space, fitted_to=_mark(sketch)).attach(sketch)
+    return sketch
+
+
+def _distance(a: fk.Sketch, b: fk.Sketch, space: Space | None) -> dict[str, Any]:
+    bandwidth = a.features.bandwidth
+    return {
+        "format_version": storage.FORMAT_VERSION,
+        "mmd": a.distance(b),
+        "unbiased_mmd": a.distance(b, unbiased=True) if min(a.count, b.count) > 1 else None,
+        "p_value": None,
+        "rows": [a.count, b.count],
+        "bandwidth": bandwidth.tolist() if isinstance(bandwidth, Tensor) else bandwidth,
+        "scaling": "standard" if space and space.mean is not None else "none",
+        "num_frequencies": a.features.num_frequencies,
+        "private": bool(a.noise_variance or b.noise_variance),
+    }
+
+
+def compare_sketches(a: Path, b: Path, options: ReadOptions) -> dict[str, Any]:
+    """The distance between two sketches, or between a sketch and a data set."""
+    sides = [
+        (fk.Sketch.load(path) if is_sketch(path) else _sketch_like(path, options, other), path)
+        for path, other in ((a, b), (b, a))
+    ]
+    (first, _), (second, _) = sides
+    spaces = [Space.of(*side) for side in sides]
+    way_out = "Make one of them with --like the other"
+    if first.fingerprint != second.fingerprint:
+        raise InputError(f"{a} and {b} were made with different frequencies or bandwidths. {way_out}.")
+    if spaces[0] and spaces[1]:
+        check_columns(b, spaces[1].columns, a, spaces[0].columns)
+    encodings = [(space.categories, space.mean, space.variance) if space else ({}, None, None) for space in spaces]
+    if encodings[0] != encodings[1]:
+        raise InputError(f"{a} and {b} were made with different scaling or categories. {way_out}.")
+    return _distance(first, second, spaces[0])
+
+
+def compare_data(a: Path, b: Path, options: ReadOptions, kernel: Kernel, permutations: int = 999) -> dict[str, Any]:
+    """The distance between two data sets, from all their rows, and a p-value from a bounded sample of them."""
+    data = [DataSet(a, options), DataSet(b, options)]
+    space = Space.fit(data, kernel)
+    x, y = (each.sample(space, kernel.seed + side) for side, each in enumerate(data))
+    centre = torch.cat([x, y]).mean(0)
+    test = fk.two_sample_test(
+        (x - centre).float(),
+        (y - centre).float(),
+        permutations=permutations,
+        seed=kernel.seed,
+        num_frequencies=kernel.num_frequencies,
+        bandwidth=kernel.bandwidth or "median",
+    )
+    assert isinstance(test.bandwidth, float)
+    first, second = (each.sketch(space, kernel.features(space.dim, test.bandwidth)) for each in data)
+    tested = {"p_value": test.p_value, "permutations": permutations, "tested_rows": [len(x), len(y)]}
+    return _distance(first, second, space) | tested

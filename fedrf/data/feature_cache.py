@@ -1,0 +1,81 @@
+"""A frozen backbone's output, computed once and kept on disk."""
+
+import hashlib
+import os
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedrf.data.rows import Batch, IndexedRows, Rows
+
+FORMAT_VERSION = 1  # Part of each file's name, so that another version's files are never read.
+IMAGES_PER_BATCH = 32
+
+
+class CachedRows(IndexedRows):
+    """Memory-mapped features, in half precision."""
+
+    def __init__(self, x: np.ndarray, y: np.ndarray | None) -> None:
+        self.x, self.y = x, y
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    def take(self, index: Tensor) -> Batch:
+        rows = index.numpy()
+        y = None if self.y is None else torch.from_numpy(self.y[rows])
+        return Batch(torch.from_numpy(self.x[rows]).float(), y, index)
+
+
+def cached_features(rows: Rows, frozen: nn.Module, name: str, folder: Path | None, device: torch.device) -> Rows:
+    """``rows`` passed through ``frozen``.
+
+    Args:
+        rows: The images.
+        frozen: The backbone, on ``device``.
+        name: Tells this client and backbone from others that use the folder.
+        folder: Where features are kept between runs; the caller must name another when the images change.
+            Without one, they last as long as the result.
+        device: Where to compute.
+    """
+    if folder is None:
+        # A mapped file outlives its name.
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+            return cached_features(rows, frozen, name, Path(scratch), device)
+    key = hashlib.sha256(repr((name, len(rows), rows.shape)).encode()).hexdigest()[:16]
+    x_path, y_path = (folder / f"features-v{FORMAT_VERSION}-{key}.{part}.npy" for part in "xy")
+    if not x_path.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        _write(rows, frozen, x_path, y_path, device)
+    return CachedRows(np.load(x_path, mmap_mode="r"), np.load(y_path, mmap_mode="r") if y_path.exists() else None)
+
+
+@torch.no_grad()
+def _write(rows: Rows, frozen: nn.Module, x_path: Path, y_path: Path, device: torch.device) -> None:
+    """The features get their name last, so that a file with that name is whole.
+
+    They are written rather than mapped: a full disk is then an error, not a crash.
+    """
+    labels = []
+    partial = x_path.with_suffix(".partial")
+    with partial.open("wb") as file:
+        for batch in rows.scan(IMAGES_PER_BATCH):
+            largest = torch.finfo(torch.float16).max
+            features = frozen(batch.x.to(device)).clamp(-largest, largest).half().cpu().contiguous().numpy()
+            if file.tell() == 0:
+                header = {
+                    "descr": features.dtype.str,
+                    "fortran_order": False,
+                    "shape": (len(rows), *features.shape[1:]),
+                }
+                np.lib.format.write_array_header_1_0(file, header)
+            file.write(features.tobytes())
+            labels += [] if batch.y is None else [batch.y]
+        file.flush()
+        os.fsync(file.fileno())
+    if labels:
+        np.save(y_path, torch.cat(labels).numpy())
+    partial.replace(x_path)

@@ -1,0 +1,129 @@
+"""Files with named columns: which column is what, and their cells as numbers and names."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fedrf.data.formats import cells
+from fedrf.data.formats.blocks import (
+    Block,
+    Names,
+    Selection,
+    find_label,
+    number_problem,
+    refuse_cell,
+    refuse_gaps,
+    unusable,
+)
+from fedrf.data.formats.delimited import DelimitedFile
+from fedrf.data.formats.parquet import ParquetFile
+from fedrf.data.options import ReadOptions
+from fedrf.errors import InputError, listing, quote
+
+# What pandas calls a row index that was saved, or saved and read again.
+_ROW_INDEX = re.compile(r"|Unnamed: 0(\.\d+)?|__index_level_\d+__")
+
+
+def _is_text(column: pa.Array) -> bool:
+    return pa.types.is_string(column.type)
+
+
+class TableFile:
+    """A CSV, TSV or Parquet file, as a ``DataFile``."""
+
+    def __init__(self, file: DelimitedFile | ParquetFile, options: ReadOptions) -> None:
+        self._file, self._options, self._decimal = file, options, options.decimal
+        self.path = path = file.path
+        names = self._file.names
+        twice = [name for name, count in Counter(names).items() if name and count > 1 and name not in options.ignore]
+        if twice:
+            raise InputError(f"{path} has more than one column named {listing(twice)}. Rename them, or pass --ignore.")
+        self._places = {name: place for place, name in enumerate(names)}
+        # Beside a column x, y is a coordinate.
+        coordinates = {"y", "Y"} if {"x", "X"} & set(names) and not options.label else set()
+        self.label = find_label(path, [name for name in names if name not in coordinates], options)
+        self.ignored = set(options.ignore) & set(names)
+        left_out = {self.label, *self.ignored, *(self._file.index if isinstance(self._file, ParquetFile) else ())}
+        self.columns: list[str] | None = [n for n in names if n not in left_out and not _ROW_INDEX.fullmatch(n)]
+
+    def text_columns(self) -> set[str]:
+        names = self.columns or []
+        head = zip(names, self._file.head([self._places[name] for name in names]), strict=True)
+        texts = {name: column.drop_null().to_pylist() for name, column in head if _is_text(column)}
+        return {name for name, values in texts.items() if not cells.mostly_numbers(values)}
+
+    def _settle_decimal(self, text: pa.Array) -> None:
+        """The first block that has a point or comma among its numbers decides for the file."""
+        if self._decimal != "auto" or not pc.any(pc.match_substring_regex(text, "[.,]")).as_py():
+            return
+        self._decimal, doubtful = cells.decimal_mark(text)
+        # Where semicolons part the cells, a point groups thousands as often as not.
+        if doubtful and ("," in doubtful or (isinstance(self._file, DelimitedFile) and self._file.delimiter == ";")):
+            raise InputError(
+                f"{self.path}: {quote(doubtful)} may have a decimal mark or a thousands separator. "
+                "Pass --decimal point or --decimal comma."
+            )
+        self._decimal = "point" if doubtful else self._decimal
+
+    def blocks(self, selection: Selection) -> Iterator[Block]:
+        if selection.id and selection.id not in self._places:
+            raise InputError(f"{self.path} has no column {quote(selection.id)}. It has {listing(self._places)}.")
+        names = [*selection.numbers, *selection.texts, *filter(None, [self.label, selection.id])]
+        start = 0
+        for batch in self._file.batches([self._places[name] for name in names]):
+            columns = dict(zip(names, batch, strict=True))
+
+            def where(row: int, start: int = start) -> str:
+                return self._file.where(start + row)
+
+            values = self._numbers(selection.numbers, columns, len(batch[0]), where)
+            texts = [Names.of(columns[name]) for name in selection.texts]
+            if not self._options.fills:
+                refuse_gaps(selection.texts, texts, where)
+            labels = Names.of(columns[self.label]) if self.label else None
+            ids = columns[selection.id].cast(pa.string()).fill_null("").to_pylist() if selection.id else None
+            yield Block(values, texts, labels, ids, where)
+            start += len(values)
+
+    def _numbers(
+        self, names: Sequence[str], columns: dict[str, pa.Array], count: int, where: Callable[[int], str]
+    ) -> np.ndarray:
+        by_column = np.empty((len(names), count))
+        written = [place for place, name in enumerate(names) if _is_text(columns[name])]
+        if written:
+            # One call for all of them, since a table may have thousands.
+            text = pa.concat_arrays([columns[names[place]] for place in written])
+            self._settle_decimal(text)
+            by_column[written] = cells.parse_numbers(text, self._decimal).reshape(len(written), count)
+        for place, name in enumerate(names):
+            if not _is_text(columns[name]):
+                by_column[place] = columns[name].cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+        values = by_column.T
+        if (bad := unusable(values)) is None:
+            return values
+        if not self._options.fills:
+            row, place = np.argwhere(bad)[0]
+            self._refuse(where(row), names[place], columns[names[place]][row].as_py())
+        for place in written:
+            column = columns[names[place]]
+            for cell in column.filter(bad[:, place]).unique().drop_null().to_pylist():
+                # Filling these in would throw real measurements away.
+                if cells.looks_numeric(cell):
+                    self._refuse(where(column.index(cell).as_py()), names[place], cell)
+        values[bad] = np.nan
+        return values
+
+    def _refuse(self, place: str, column: str, cell: str | float | None) -> None:
+        if not isinstance(cell, str) or not cell.strip():
+            refuse_cell(place, column, number_problem(None if isinstance(cell, str) else cell))
+        if cells.looks_numeric(cell):
+            way_out = "Write it as one, name the decimal mark with --decimal, or pass --categorical or --ignore"
+            refuse_cell(place, column, f"{quote(cell)} is not a plain number within float32's range", way_out)
+        way_out = "Fill it in, or pass --missing mean"
+        if not cells.is_missing(cell):
+            way_out += "; if the column holds categories, pass --categorical"
+        refuse_cell(place, column, f"{quote(cell)} is not a number", way_out)

@@ -1,0 +1,68 @@
+"""What the server can tell the user from the messages alone, as JSON values."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from fedrf.federation.messages import SMALLEST_GROUP, Reply
+from fedrf.federation.server import Server
+from fedrf.federation.sketches import pool
+from fedrf.model.scoring import scores_of
+
+LARGE_CHANGE = 0.25  # Share of the target's predictions.
+MOST_CLIENTS_COMPARED = 32  # A table of all pairs grows with the square, and a larger one is unreadable.
+
+logger = logging.getLogger("fedrf")
+
+
+def at_start(server: Server, replies: Mapping[str, Reply]) -> dict[str, Any]:
+    return {
+        "rows": {name: int(reply.rows) for name, reply in replies.items()},
+        "distances": {},
+        "pairwise_distances": None,
+        "source_mix": None,
+    }
+
+
+def after_warmup(server: Server, replies: Mapping[str, Reply]) -> dict[str, Any]:
+    """Distances while all clients still share one model, so that they compare the data alone."""
+    found: dict[str, Any] = {"distances_before": server.distances()}
+    names = sorted(server.sketches, key=lambda name: (name != server.task.target, name))[:MOST_CLIENTS_COMPARED]
+    if names:
+        wholes = torch.stack([server.sketches[name].whole() for name in names]).double()
+        found["pairwise_distances"] = {"clients": names, "mmd": (wholes - wholes[:, None]).square().sum(2).tolist()}
+    sources = [server.sketches[name] for name in server.task.sources if name in server.sketches]
+    if server.config.method == "fedrf-plus" and sources and (counts := pool(sources).counts[:-1]).all():
+        found["source_mix"] = (counts.double() / counts.sum()).tolist()
+    return found
+
+
+def at_end(server: Server, replies: Mapping[str, Reply]) -> dict[str, Any]:
+    target = replies[server.task.target]
+    tallies = [reply.tally for reply in replies.values() if reply.tally is not None]
+    changed = None if target.changed is None else float(target.changed)
+    warnings = []
+    if changed is not None and changed > LARGE_CHANGE:
+        warnings.append(
+            f"Adaptation changed {changed:.0%} of the target's predictions. That may be a large gain or a large "
+            "loss: label a few rows, and compare with source-only."
+        )
+    if server.config.method != "source-only" and not server.findings["distances_before"]:
+        warnings.append(
+            f"The target, or every source, has fewer than {SMALLEST_GROUP} rows to sketch, so their distance is "
+            "unknown and adaptation had little or nothing to go on."
+        )
+    if server.config.holdout and not any(tally.any() for tally in tallies):
+        warnings.append("The sources have too few rows to hold any out, so there is no held-out score.")
+    for warning in warnings:
+        logger.warning("%s", warning)
+    return {
+        "distances_before": server.findings.get("distances_before", {}),
+        "distances": server.distances(),
+        "target_mix": None if target.mix is None else target.mix.tolist(),
+        "changed_predictions": changed,
+        "holdout": scores_of(torch.stack(tallies).sum(0)) if tallies else None,
+        "warnings": warnings,
+    }

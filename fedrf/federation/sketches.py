@@ -1,0 +1,59 @@
+"""Making, pooling and comparing the sketches that clients send."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+import fedrf_kernels as fk
+from fedrf.config import Config
+from fedrf.federation.messages import SMALLEST_GROUP
+
+
+class Sketches(NamedTuple):
+    """Mean random features ``(groups, 2N)``, and the rows ``(groups,)`` behind each. A group of 0 rows is all 0."""
+
+    sketch: Tensor
+    counts: Tensor
+
+    def whole(self) -> Tensor:
+        """The sketch of all groups together."""
+        return (self.counts / self.counts.sum()).to(self.sketch) @ self.sketch
+
+
+def num_groups(config: Config, num_classes: int) -> int:
+    """``fedrf-plus`` sketches each class, and in a last group the rows that have no class or too small a one."""
+    return num_classes + 1 if config.method == "fedrf-plus" else 1
+
+
+def sketch_groups(random: fk.RandomFeatures, features: Tensor, labels: Tensor | None, groups: int) -> Sketches | None:
+    """Sketches of distinct rows, or None if there are too few to hide one among them.
+
+    Each row is in one group at most, so no difference of sketches isolates a small class.
+    """
+    rest = torch.full((len(features),), groups - 1)
+    if labels is not None and groups > 1:
+        rest = torch.where(torch.bincount(labels)[labels] >= SMALLEST_GROUP, labels, rest)
+    members = F.one_hot(rest, groups)
+    members *= members.sum(0) >= SMALLEST_GROUP
+    counts = members.sum(0)
+    if not counts.any():
+        return None
+    weights = (members / counts.clamp(min=1)).to(features.device)
+    return Sketches(random.sketch(features, weights).cpu(), counts)
+
+
+def pool(sketches: Sequence[Sketches]) -> Sketches:
+    """Each group's sketch over the rows of several clients."""
+    counts = torch.stack([each.counts for each in sketches]).sum(0)
+    total = torch.zeros_like(sketches[0].sketch, dtype=torch.float64)
+    for each in sketches:
+        total += each.counts[:, None] * each.sketch.double()
+    return Sketches((total / counts.clamp(min=1)[:, None]).float(), counts)
+
+
+def distance(first: Sketches, second: Sketches) -> float:
+    """RF-MMD between two clients."""
+    return float((first.whole() - second.whole()).square().sum())

@@ -1,0 +1,55 @@
+"""Label propagation: rows that lie close together in the target probably share a class, whatever its mix is."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from fedrf.model.scaling import WIDE
+
+NEIGHBOURS = 7
+ONE_SIDED = 0.03  # Weight of a link that only one of its rows chose. Mutual links keep hubs from spreading a class.
+STRENGTH_WIDE, STRENGTH_NARROW = 0.85, 0.6  # With few columns the classifier has already seen what neighbours know.
+NO_AGREEMENT, FULL_AGREEMENT = 0.1, 0.35  # Cohen's κ between the predictions of linked rows.
+STEPS = 12
+
+
+def propagate(probabilities: Tensor, points: Tensor) -> Tensor:
+    """Blend each row's class probabilities with its neighbours'.
+
+    Where neighbours agree no more than chance would have it, distance says nothing about class, and the
+    probabilities come back as they are.
+    """
+    rows, classes = probabilities.shape
+    if rows < 2:
+        return probabilities
+    wide = points.shape[1] >= WIDE
+    points = points - points.mean(0)
+    # A small class must be able to supply all the neighbours of its rows.
+    index, weights = _links(F.normalize(points) if wide else points, min(NEIGHBOURS, max(1, rows // (3 * classes))))
+
+    predicted = probabilities.argmax(1)
+    agreement = weights[predicted[index[0]] == predicted[index[1]]].sum() / weights.sum()
+    chance = (torch.bincount(predicted) / rows).square().sum()
+    kappa = (agreement - chance) / (1 - chance).clamp(min=1e-6)
+    trust = ((kappa - NO_AGREEMENT) / (FULL_AGREEMENT - NO_AGREEMENT)).clamp(0, 1)
+    strength = float(trust) * (STRENGTH_WIDE if wide else STRENGTH_NARROW)
+
+    labels = probabilities
+    for _ in range(STEPS):
+        heard = torch.zeros_like(labels).index_add_(0, index[0], weights[:, None] * labels[index[1]])
+        labels = probabilities.lerp(heard, strength)
+    return F.normalize(labels, p=1)
+
+
+def _links(points: Tensor, neighbours: int) -> tuple[Tensor, Tensor]:
+    """A symmetric nearest-neighbour graph: pairs of rows ``(2, links)`` and their weights.
+
+    A row's weights add up to less than 1, and to much less if it has no mutual link, so that it keeps its own opinion.
+    """
+    rows = len(points)
+    nearest = torch.cdist(points, points).fill_diagonal_(torch.inf).topk(neighbours, largest=False).indices.flatten()
+    chooser = torch.arange(rows).repeat_interleave(neighbours)
+    pairs, times = torch.cat([chooser * rows + nearest, nearest * rows + chooser]).unique(return_counts=True)
+    index = torch.stack([pairs // rows, pairs % rows])
+    weights = (times == 2) + ONE_SIDED * times
+    return index, weights / (torch.bincount(index[0], weights, rows)[index[0]] + 0.5)

@@ -1,0 +1,139 @@
+"""A client's network: frozen backbone → scaler → extractor → unit-norm features → classifier."""
+
+import copy
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+import fedrf_kernels as fk
+from fedrf.config import Config
+from fedrf.model.backbones import Backbone, build_backbone
+from fedrf.model.scaling import WIDE, Scaler
+
+PARTS = ("scaler", "extractor", "projection", "classifier")  # What can be sent. The frozen backbone never is.
+BANDWIDTH = 1.0  # Features lie on the unit sphere, so one σ suits all data.
+LOGIT_SCALE = 8.0  # Unit-norm features would otherwise need large weights for confident predictions.
+
+
+class Projection(nn.Module):
+    """FedRF-TCA's layer: random features, a learned bias-free projection P, and unit length."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        # In a tuple, so that Ω stays out of the state: every site draws it from the seed.
+        self._features = (random_features(config),)
+        self.linear = nn.Linear(2 * config.num_frequencies, config.feature_dim, bias=False)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return F.normalize(self.linear(self._features[0].to(features.device).transform(features)), dim=1)
+
+
+class Model(nn.Module):
+    """Maps raw samples to class logits.
+
+    Attributes:
+        from_scratch: Whether the extractor is deep and untrained. Such extractors drift apart unless averaged.
+    """
+
+    def __init__(self, sample: Tensor, num_classes: int, config: Config, backbone: Backbone) -> None:
+        super().__init__()
+        self.frozen = None if backbone.frozen is None else backbone.frozen.eval().requires_grad_(False)
+        with torch.no_grad():
+            sample = sample if self.frozen is None else self.frozen(sample)
+            width = (sample if backbone.trained is None else backbone.trained.eval()(sample)).flatten(1).shape[1]
+        self.scaler = Scaler(width) if backbone.trained is None else backbone.jitter or nn.Identity()
+        self.from_scratch = self.frozen is None and (backbone.trained is not None or width < WIDE)
+        if backbone.trained is not None:
+            self.extractor = nn.Sequential(backbone.trained, nn.Flatten(), nn.Linear(width, config.feature_dim))
+        elif width >= WIDE:
+            self.extractor = nn.Sequential(nn.Linear(width, config.feature_dim))
+        else:
+            hidden = config.feature_dim
+            self.extractor = nn.Sequential(nn.Linear(width, hidden), nn.ReLU(), nn.Linear(hidden, config.feature_dim))
+        self.projection = Projection(config) if config.method == "fedrf-tca" else nn.Identity()
+        self.classifier = nn.Linear(config.feature_dim, num_classes)
+
+    def train(self, mode: bool = True) -> "Model":
+        super().train(mode)
+        if self.frozen is not None:
+            self.frozen.eval()
+        return self
+
+    def embed(self, x: Tensor, noise: float = 0.0) -> Tensor:
+        """Unit-norm features of what the frozen backbone puts out, or of raw samples where there is none."""
+        return F.normalize(self.extractor(self.scaler(x, noise) if noise else self.scaler(x)).float(), dim=1)
+
+    def represent(self, x: Tensor) -> Tensor:
+        """The richest vectors in which distance means something. ``embed`` keeps only what the sources' labels need."""
+        return self.scaler(x) if isinstance(self.scaler, Scaler) else self.extractor[:-1](x).float()
+
+    def features(self, x: Tensor) -> Tensor:
+        """Unit-norm features of raw samples."""
+        return self.embed(x if self.frozen is None else self.frozen(x))
+
+    def classify(self, features: Tensor) -> Tensor:
+        """Class logits of unit-norm features."""
+        return self.classifier(LOGIT_SCALE * self.projection(features)).float()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.classify(self.features(x))
+
+    def weights(self, parts: Iterable[str] = PARTS) -> dict[str, Tensor]:
+        """The ``state_dict`` entries of some parts. They share storage with the model."""
+        return {
+            key: value for part in parts for key, value in getattr(self, part).state_dict(prefix=f"{part}.").items()
+        }
+
+
+def random_features(config: Config) -> fk.RandomFeatures:
+    """The frequencies that all sites of a run share."""
+    return fk.RandomFeatures(
+        config.feature_dim, bandwidth=BANDWIDTH, num_frequencies=config.num_frequencies, seed=config.seed
+    )
+
+
+def build_model(
+    shape: tuple[int, ...],
+    num_classes: int,
+    config: Config,
+    *,
+    extractor: nn.Module | None = None,
+    pretrained: bool = True,
+) -> Model:
+    """A fresh model on the CPU, in evaluation mode. It leaves torch's global random state alone.
+
+    Args:
+        shape: The shape of one sample.
+        num_classes: The number of logits.
+        config: The run's settings.
+        extractor: The user's own network, which is copied and gets the samples as they are.
+        pretrained: Whether to fetch a backbone's weights. Pass False when a saved state will be loaded.
+    """
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(config.seed)
+        if extractor is not None:
+            backbone = Backbone(None, copy.deepcopy(extractor).cpu())
+        elif len(shape) == 1:
+            backbone = Backbone(None, None)
+        elif len(shape) == 3 and shape[0] == 3:
+            backbone = build_backbone(config, pretrained=pretrained)
+        else:
+            raise ValueError(f"Samples must be rows (columns,) or images (3, height, width), not {tuple(shape)}.")
+        # A sample only serves to learn the network's width. One that starts with an embedding needs whole numbers.
+        first = next((each for each in (extractor or nn.Identity()).modules() if list(each.parameters(False))), None)
+        dtype = torch.int64 if isinstance(first, nn.Embedding | nn.EmbeddingBag) else torch.float32
+        return Model(torch.zeros(2, *shape, dtype=dtype), num_classes, config, backbone).eval()
+
+
+def choose_device(name: str) -> torch.device:
+    """The device that a setting names, if this machine has it."""
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    kind, _, number = name.partition(":")
+    if name != "cpu" and not (kind == "cuda" and (name == kind or number.isdecimal())):
+        raise ValueError(f"device must be auto, cpu, cuda or cuda:N, not {name!r}.")
+    if kind == "cuda" and int(number or 0) >= torch.cuda.device_count():
+        raise ValueError(f"device is {name!r}, but this machine has {torch.cuda.device_count()} CUDA devices.")
+    return torch.device(name)

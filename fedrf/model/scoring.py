@@ -1,0 +1,71 @@
+"""Scores from counts, so that they stream, and so that sources can pool them without sending rows."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedrf.data.rows import Rows
+from fedrf.model.network import Model
+
+MARGIN_BINS = 1024  # AUROC comes from a histogram of the logit margin; a bin is 1/32 of a logit wide.
+LARGEST_MARGIN = 16.0
+
+
+def empty_tally(num_classes: int) -> Tensor:
+    """Per class: rows that were wrong and right, then, for two classes, a histogram of the margin."""
+    return torch.zeros(num_classes, 2 + MARGIN_BINS * (num_classes == 2), dtype=torch.int64)
+
+
+def add_to_tally(tally: Tensor, logits: Tensor, labels: Tensor) -> None:
+    """Count these rows in."""
+    tally.index_put_((labels, (logits.argmax(1) == labels).long()), torch.tensor(1), accumulate=True)
+    if len(tally) == 2:
+        position = ((logits[:, 1] - logits[:, 0]) / LARGEST_MARGIN + 1) / 2
+        bins = (position * MARGIN_BINS).long().clamp(0, MARGIN_BINS - 1)
+        tally.index_put_((labels, 2 + bins), torch.tensor(1), accumulate=True)
+
+
+def scores_of(tally: Tensor) -> dict[str, Any] | None:
+    """Rows, accuracy and balanced accuracy in percent, and AUROC (None unless two classes both occur)."""
+    right, rows = tally[:, 1].double(), tally[:, :2].sum(1).double()
+    if not rows.any():
+        return None
+    auroc = None
+    if len(tally) == 2 and rows.all():
+        negative, positive = tally[:, 2:].double()
+        auroc = float(positive @ (negative.cumsum(0) - negative / 2) / rows.prod())
+    return {
+        "rows": int(rows.sum()),
+        "accuracy": 100 * float(right.sum() / rows.sum()),
+        "balanced_accuracy": 100 * float((right / rows)[rows > 0].mean()),
+        "auroc": auroc,
+    }
+
+
+def rows_per_batch(shape: tuple[int, ...]) -> int:
+    """A batch size for inference that keeps the input to about a million numbers."""
+    return max(32, min(8192, 2**20 // torch.Size(shape).numel()))
+
+
+@torch.no_grad()
+def score(model: Model, rows: Rows, predict: Callable[[Tensor], Tensor] | None = None) -> dict[str, Any] | None:
+    """The final score of a model: ``scores_of`` and ``confusion`` (true class by row), or None without labels.
+
+    Rows with a negative label count as unlabelled. ``predict`` replaces the model's forward pass.
+    """
+    num_classes, device = model.classifier.out_features, model.classifier.weight.device
+    tally, confusion = empty_tally(num_classes), torch.zeros(num_classes, num_classes, dtype=torch.int64)
+    model.eval()
+    for batch in rows.scan(rows_per_batch(rows.shape)):
+        if batch.y is None:
+            return None
+        if int(batch.y.max()) >= num_classes:
+            raise ValueError(f"The target has label {int(batch.y.max())}, but the sources have {num_classes} classes.")
+        known = batch.y >= 0
+        logits, labels = (predict or model)(batch.x.to(device)).cpu()[known], batch.y[known].long()
+        add_to_tally(tally, logits, labels)
+        confusion.index_put_((labels, logits.argmax(1)), torch.tensor(1), accumulate=True)
+    scores = scores_of(tally)
+    return scores and scores | {"confusion": confusion.tolist()}

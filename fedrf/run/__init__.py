@@ -1,0 +1,1 @@
+"""A run from files: the coordinator, the sites, the handshake between them, and the folder that it writes."""

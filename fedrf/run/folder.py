@@ -1,0 +1,61 @@
+"""A run's folder: who may write to it, and its checkpoint."""
+
+import json
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from fedrf import storage
+from fedrf.data.discovery import CACHE, CHECKPOINT
+from fedrf.errors import InputError
+
+MODEL, RESULT, REPORT, METRICS = "model.safetensors", "result.json", "report.html", "metrics.jsonl"
+_LOCK = ".lock"
+
+
+@contextmanager
+def claim(out: Path, *, resume: bool, overwrite: bool) -> Iterator[dict[str, Any] | None]:
+    """Hold ``out`` for one run, and give the checkpoint to resume from, if any. Nothing in it is removed yet."""
+    if out.exists() and not out.is_dir():
+        raise InputError(f"{out} is a file. Give --out a folder.")
+    resumes = resume and (out / CHECKPOINT).exists()
+    # Hidden files are all that a run leaves if it ends before its first checkpoint.
+    if out.exists() and any(not path.name.startswith(".") for path in out.iterdir()) and not (resumes or overwrite):
+        if (out / CHECKPOINT).exists():
+            raise InputError(f"{out} already holds a run. Pass --resume, --overwrite or another --out.")
+        raise InputError(f"{out} is not empty, and has no checkpoint to resume. Pass --overwrite or another --out.")
+    is_new = not out.exists()
+    out.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(out / _LOCK)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"Another run is writing to {out}.") from None
+    try:
+        yield storage.load(out / CHECKPOINT, "checkpoint") if resumes else None
+    finally:
+        # The stored rows are as large as the data, and only an unfinished run has use for them.
+        if (out / RESULT).exists() or not (out / CHECKPOINT).exists():
+            shutil.rmtree(out / CACHE, ignore_errors=True)
+        lock.release()
+        if is_new and not (out / CHECKPOINT).exists():
+            with suppress(OSError):
+                (out / _LOCK).unlink(missing_ok=True)
+                out.rmdir()
+
+
+def remove_results(out: Path) -> None:
+    for name in (RESULT, REPORT, MODEL, METRICS):
+        (out / name).unlink(missing_ok=True)
+
+
+def save_checkpoint(out: Path, state: dict[str, Any]) -> None:
+    storage.save(out / CHECKPOINT, "checkpoint", state)
+
+
+def metric_lines(records: Iterable[dict[str, Any]]) -> str:
+    return "".join(json.dumps({"format_version": storage.FORMAT_VERSION} | record) + "\n" for record in records)

@@ -1,0 +1,112 @@
+"""The server's side of the messages around training: it agrees on one schema with the sites, and ends the run."""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from fedrf.config import Config
+from fedrf.data.description import Description
+from fedrf.data.schema import merge
+from fedrf.errors import InputError, listing, reading
+from fedrf.federation.channel import Exchange
+from fedrf.federation.task import Task
+from fedrf.model.backbones import image_size
+from fedrf.run import control
+from fedrf.train import MissingClients
+
+ATTEMPTS = 3
+
+logger = logging.getLogger("fedrf")
+
+
+class Agreement:
+    """An ``Exchange`` over sites. It prepares again any site that turns out to have lost its state.
+
+    Attributes:
+        agreed: The task, the settings and the schema, as every site gets them.
+        notes: Warnings about the data.
+        traffic: The bytes of these messages, by kind, until the server takes over the count.
+    """
+
+    def __init__(self, exchange: Exchange) -> None:
+        self._exchange = exchange
+        self.agreed: dict[str, Any] = {}
+        self.notes: list[str] = []
+        self.traffic: Counter[str] = Counter()
+
+    def reach(self, names: Sequence[str], target: str, config: Config) -> None:
+        """Have every site describe its data, merge the descriptions, and have every site store its rows."""
+        order = [*sorted(set(names) - {target}), target]
+        replies = self._ask({name: control.encode(action="describe", source=name != target) for name in order}, target)
+        descriptions = {}
+        for name, reply in replies.items():
+            with reading(f"The message from {name}", "a description"):
+                descriptions[name] = Description.from_state(reply["description"])
+            self._count_as_scaling(reply["description"]["moments"].nbytes)
+        if silent := [name for name in order if name not in replies]:
+            self.note(f"{listing(silent)} did not answer at the start, and took no part.")
+        images = descriptions[target].columns is None
+        schema, notes = merge(descriptions, image_size(config.backbone) if images else 0)
+        if not images and (config.backbone != Config.backbone or config.finetune):
+            raise InputError("--backbone and --finetune are for images, but the clients have columns.")
+        if len(schema.classes) == 1:
+            raise InputError(f"The sources have only the class {listing(schema.classes)}. Training needs two or more.")
+        for note in notes:
+            self.note(note)
+        sources = tuple(name for name in descriptions if name != target)
+        task = Task(shape=schema.shape, num_classes=len(schema.classes), sources=sources, target=target)
+        self.agreed = {"task": asdict(task), "config": asdict(config), "schema": schema.state()}
+        for name, reply in self._prepare(list(descriptions), target).items():
+            with reading(f"The message from {name}", "a list of warnings"):
+                for note in reply["notes"]:
+                    self.note(str(note))
+
+    def _prepare(self, names: Sequence[str], needed: str | None) -> dict[str, dict[str, Any]]:
+        self._count_as_scaling(len(names) * self.agreed["schema"]["moments"].nbytes)
+        return self._ask(dict.fromkeys(names, control.encode(action="prepare", agreed=self.agreed)), needed)
+
+    def _count_as_scaling(self, size: int) -> None:
+        self.traffic.update(scaling=size, other=-size)
+
+    def note(self, note: str) -> None:
+        self.notes.append(note)
+        logger.warning("%s", note)
+
+    def finish(self, findings: dict[str, Any], versions: dict[str, int]) -> dict[str, Any]:
+        """Have the target write its results. Its reply has ``result`` only if it holds the model of these versions."""
+        target = self.agreed["task"]["target"]
+        return self._ask({target: control.encode(action="finish", findings=findings, versions=versions)}, target)[
+            target
+        ]
+
+    def _ask(self, requests: Mapping[str, bytes], needed: str | None) -> dict[str, dict[str, Any]]:
+        """The replies, in the order of the requests. Those who stay silent are asked again."""
+        replies: dict[str, dict[str, Any]] = {}
+        for _ in range(ATTEMPTS):
+            if not (waiting := {name: request for name, request in requests.items() if name not in replies}):
+                break
+            answers = self._exchange(waiting)
+            self.traffic["other"] += sum(map(len, [*waiting.values(), *answers.values()]))
+            for name in waiting:
+                if answers.get(name) == control.UNPREPARED:
+                    self._prepare([name], None)
+                elif name in answers and control.is_control(answers[name]):
+                    replies[name] = control.decode(answers[name], name)
+                    if "error" in replies[name]:
+                        raise InputError(str(replies[name]["error"]))
+        if needed is not None and needed not in replies:
+            raise MissingClients(f"The target {needed!r} gave no answer to {ATTEMPTS} requests in a row.")
+        return {name: replies[name] for name in requests if name in replies}
+
+    def __call__(self, requests: Mapping[str, bytes]) -> dict[str, bytes]:
+        replies = dict(self._exchange(requests))
+        if unprepared := [name for name in requests if replies.get(name) == control.UNPREPARED]:
+            try:
+                self._prepare(unprepared, None)
+            except InputError as error:
+                logger.warning("%s", error)  # One site's trouble must not end a run that is under way.
+            replies = {name: reply for name, reply in replies.items() if name not in unprepared}
+            replies |= self._exchange({name: requests[name] for name in unprepared})
+        return replies

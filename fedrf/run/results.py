@@ -1,0 +1,96 @@
+"""What the target's site writes at the end of a run: the model, result.json, the metrics and the report."""
+
+import json
+import logging
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import fedrf_kernels as fk
+from fedrf import storage
+from fedrf.data.client_data import ClientData
+from fedrf.data.rows import Batch, Rows, Unlabelled
+from fedrf.data.schema import Schema, shifted
+from fedrf.data.store import StoredRows
+from fedrf.errors import listing
+from fedrf.federation.client import Client
+from fedrf.model.scoring import score
+from fedrf.predict import save_model
+from fedrf.report.page import render
+from fedrf.run import folder
+
+_LARGEST_CONFUSION = 200  # Classes. The matrix grows with their square.
+
+logger = logging.getLogger("fedrf")
+
+
+class _Relabelled(Unlabelled):
+    """A frozen backbone's cached features, with the labels that the target's client never saw."""
+
+    def __init__(self, features: Rows, images: StoredRows) -> None:
+        super().__init__(features)
+        self._images = images
+
+    def scan(self, batch_size: int) -> Iterator[Batch]:
+        return (batch._replace(y=self._images.labels[batch.index]) for batch in super().scan(batch_size))
+
+
+def _score(
+    client: Client, data: ClientData, schema: Schema, rows: StoredRows
+) -> tuple[dict[str, Any] | None, list[str]]:
+    """The one use of the target's labels. A row of a class that no source has counts as wrong."""
+    labels = dict(data.survey.labels)
+    if "-1" not in schema.classes:
+        labels.pop("-1", None)  # scikit-learn's mark for a row without a label.
+    classes = set(schema.classes)
+    foreign = {name: count for name, count in labels.items() if name not in classes}
+    if len(foreign) == len(labels):
+        note = f"The target is not scored: its labels ({listing(labels)}) match none of {listing(schema.classes)}."
+        return None, [note] * bool(labels)
+    scored: Rows = rows if client.model.frozen is None else _Relabelled(client.feed.rows, rows)
+    scores = score(client.model, scored, lambda x: client.model.classify(client.model.embed(x)))
+    assert scores is not None
+    known, total = scores["rows"], sum(labels.values())
+    scores["rows"] = total
+    scores["accuracy"] *= known / total
+    scores["balanced_accuracy"] *= 1 - len(foreign) / len(labels)
+    note = f"No source has the class {listing(foreign)}: {total - known:,} of the target's rows count as wrong."
+    if shifted(labels, classes):
+        note += " One side numbers its classes from 0 and the other from 1, and they are matched by value."
+    return scores, [note] * bool(foreign)
+
+
+def write_results(
+    out: Path, client: Client, data: ClientData, schema: Schema, rows: StoredRows, findings: dict[str, Any]
+) -> dict[str, Any]:
+    """``findings`` are the server's. result.json comes last, so that it marks a run as complete."""
+    scores, notes = _score(client, data, schema, rows)
+    for note in notes:
+        logger.warning("%s", note)
+    history = findings["history"]
+    result = {
+        "format_version": storage.FORMAT_VERSION,
+        "method": client.config.method,
+        "backend": fk.backend_info(client.device).name,
+        "target": client.name,
+        "target_accuracy": scores and scores["accuracy"],
+        **{key: value for key, value in findings.items() if key != "history"},
+        "warnings": list(dict.fromkeys([*findings["warnings"], *data.notes(schema), *notes])),
+        "target_scores": scores,
+        "classes": schema.classes,
+        "input": {
+            "shape": list(schema.shape),
+            "numbers": len(schema.numbers),
+            "categories": {name: len(values) for name, values in schema.categories.items()},
+        },
+        "settings": asdict(client.config) | asdict(data.reader.options),
+    }
+    out.mkdir(parents=True, exist_ok=True)
+    save_model(out, client.model, client.config, schema, data.reader.options)
+    storage.write(out / folder.METRICS, folder.metric_lines(history))
+    storage.write(out / folder.REPORT, render(result, history, *client.before_and_after()))
+    if scores and len(schema.classes) > _LARGEST_CONFUSION:
+        scores["confusion"] = None
+    storage.write(out / folder.RESULT, json.dumps(result, indent=2) + "\n")
+    return result

@@ -1,0 +1,126 @@
+"""A site: one client with its own files, behind one method that turns bytes into bytes."""
+
+import logging
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from fedrf.config import Config
+from fedrf.data.client_data import ClientData
+from fedrf.data.discovery import CACHE
+from fedrf.data.options import ReadOptions
+from fedrf.data.schema import Schema
+from fedrf.errors import InputError, check_unchanged, explain
+from fedrf.federation.client import Client
+from fedrf.federation.messages import SMALLEST_GROUP
+from fedrf.federation.task import Task
+from fedrf.run import control
+from fedrf.run.folder import MODEL
+
+logger = logging.getLogger("fedrf")
+
+
+class Site:
+    """Opens ``path`` and no other client's files, and not before it is asked to describe them.
+
+    Args:
+        name: The client's name.
+        path: Its file or folder.
+        options: Its column settings.
+        out: Where the target writes the model, the result and the report.
+        cache: A folder for stored rows and features; by default one in ``out``.
+        discreet: Keep errors, warnings and the result at the site, in its log, since they quote its data.
+        device: Takes the place of the device in the server's settings.
+        overwrite: Whether a new run may replace a model in ``out``. Turn it off where the server does not own ``out``.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        path: Path,
+        options: ReadOptions,
+        out: Path,
+        *,
+        cache: Path | None = None,
+        discreet: bool = False,
+        device: str | None = None,
+        overwrite: bool = True,
+    ) -> None:
+        self.name, self.path, self.options, self.out = name, path, options, out
+        self.cache, self.discreet, self.device = cache or out / CACHE, discreet, device
+        self.overwrite = overwrite
+        self.client: Client | None = None
+        self._agreed: dict[str, Any] = {}
+
+    def answer(self, request: bytes) -> bytes:
+        """The reply. A training message that fails its checks raises ``BadMessage``."""
+        if not control.is_control(request):
+            return self.client.answer(request) if self.client else control.UNPREPARED
+        try:
+            match control.decode(request, "the server"):
+                case {"action": "describe", "source": bool(source)}:
+                    return self._describe(source)
+                case {"action": "prepare", "agreed": dict(agreed)}:
+                    return self._prepare(agreed)
+                case {"action": "finish", "findings": dict(findings), "versions": dict(versions)}:
+                    if self.client is None:
+                        return control.UNPREPARED
+                    is_final = self.client.versions == versions
+                    return self._finish(findings, len(request)) if is_final else control.encode()
+            raise InputError(f"{self.name} does not know what the server asks of it.")
+        except (ValueError, OSError) as error:
+            if not self.discreet:
+                return control.encode(error=explain(error))
+            logger.error("%s", explain(error))
+            return control.encode(error=f"{self.name} cannot go on. The cause is in its own log.")
+
+    def _open(self, source: bool) -> ClientData:
+        return ClientData(self.path, self.options, self.cache, source=source)
+
+    def _describe(self, source: bool) -> bytes:
+        if not (source or self.overwrite) and (self.out / MODEL).exists():
+            raise InputError(f"{self.out} holds the model of another run. Move it away, or name another folder.")
+        self.client = None  # A new run begins.
+        description = self._open(source).survey.description
+        return control.encode(description=description.public(source=source, smallest_group=SMALLEST_GROUP).state())
+
+    def _prepare(self, agreed: dict[str, Any]) -> bytes:
+        self._build(agreed)
+        notes = self._data.notes(self._schema)
+        if self.discreet:
+            for note in notes:
+                logger.warning("%s", note)
+        return control.encode(notes=[] if self.discreet else notes)
+
+    def _build(self, agreed: dict[str, Any], digest: str | None = None) -> None:
+        task, config = Task(**agreed["task"]), Config(**agreed["config"])
+        self._agreed, self._schema = agreed, Schema.from_state(agreed["schema"])
+        self._data = self._open(self.name != task.target)
+        if digest not in (None, self._data.digest):
+            raise InputError(f"Cannot resume: the data of {self.name} ({self.path}) has changed since the checkpoint.")
+        self._rows = self._data.rows(self._schema)
+        config = replace(config, device=self.device or config.device)
+        self.client = Client(self.name, self._rows, task, config, cache=self._data.folder(self._schema))
+
+    def _finish(self, findings: dict[str, Any], size: int) -> bytes:
+        from fedrf.run.results import write_results  # Only the target pays for importing the report.
+
+        assert self.client is not None
+        findings["traffic"]["other"] += size
+        result = write_results(self.out, self.client, self._data, self._schema, self._rows, findings)
+        return control.encode(result=None if self.discreet else result)
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that a new process needs to go on, for ``storage.save``. Empty until the site is prepared."""
+        if self.client is None:
+            return {}
+        state = {"agreed": self._agreed, "options": asdict(self.options), "digest": self._data.digest}
+        return state | {"client": self.client.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Reads no data file unless one was written to or the cache is gone. Other data or options are refused."""
+        if state:
+            check_unchanged(state["options"], asdict(self.options))
+            self._build(state["agreed"], state["digest"])
+            assert self.client is not None
+            self.client.load_state_dict(state["client"])

@@ -1,0 +1,123 @@
+import pytest
+import torch
+from sklearn.metrics import balanced_accuracy_score, roc_auc_score
+
+from fedrf.methods.plus.class_mix import estimate_mix, logit_offsets, pull_to_sources
+from fedrf.methods.plus.neighbours import propagate
+from fedrf.model.scoring import add_to_tally, empty_tally, scores_of
+from tests.federations import blobs, clients, fit
+
+LONGER = {"rounds": 20, "local_steps": 8, "feature_dim": 32, "num_frequencies": 128}
+
+
+def accuracies(data, *methods):
+    return [fit(data, method=method, **LONGER).target_accuracy for method in methods]
+
+
+def test_a_skewed_target_is_safe_where_plain_alignment_harms_it():
+    data = clients(400, columns=300, spread=5.0)
+    data["target"] = blobs(400, seed=2, shares=(9, 1, 0), columns=300, spread=5.0)
+    settings = LONGER | {"warmup": 0.4, "learning_rate": 0.03}
+    plain, aligned, plus = (fit(data, method=name, **settings) for name in ("source-only", "fedrf-adapt", "fedrf-plus"))
+    assert aligned.target_accuracy < plain.target_accuracy - 10
+    assert plus.target_accuracy > plain.target_accuracy - 2
+    assert plus.summary["target_mix"] == pytest.approx([0.9, 0.1, 0], abs=0.1)
+
+
+def test_an_offset_between_sites_is_undone_and_the_large_change_is_reported():
+    data = clients(300) | {"target": blobs(300, seed=2, offset=torch.tensor([2.0, -2, 2, 2, -2, 2]))}
+    plus = fit(data, **LONGER)
+    assert plus.target_accuracy > 90 > 75 > accuracies(data, "source-only")[0]
+    assert "changed" in plus.summary["warnings"][0]
+
+
+@pytest.mark.parametrize("rows", [36, 400])
+def test_without_shift_nothing_is_lost(rows):
+    data = clients(rows, spread=1.0) | {"target": blobs(400, seed=2, spread=1.0)}
+    plain, plus = accuracies(data, "source-only", "fedrf-plus")
+    assert plus > plain - 2
+
+
+def test_a_rare_class_in_unscaled_columns_is_found_and_scored_on_held_out_rows():
+    units = torch.tensor([1e-3, 1, 1e6, 50, 1, 1], dtype=torch.float64)
+    data = {name: (x * units + 1e6, y) for name, (x, y) in clients(800, shares=(19, 1)).items()}
+    summary = fit(data, holdout=0.25, **LONGER).summary
+    assert summary["target_scores"]["balanced_accuracy"] > 80  # Ignoring the rare class gives 50.
+    assert summary["target_mix"][1] == pytest.approx(0.05, abs=0.04)
+    assert summary["holdout"]["rows"] == pytest.approx(400, abs=4)
+    assert summary["holdout"]["auroc"] > 0.9
+
+
+def test_the_offsets_keep_a_rare_class_from_being_trained_away(monkeypatch):
+    data = clients(400, shares=(19, 1), spread=1.8) | {"target": blobs(1500, seed=2, shares=(19, 1), spread=1.8)}
+
+    def rare_rows_found():
+        return fit(data, **LONGER).summary["target_scores"]["confusion"][1][1]
+
+    found = rare_rows_found()
+    monkeypatch.setattr("fedrf.methods.plus.logit_offsets", lambda labels, counts: torch.zeros(2))
+    assert found > 1.1 * rare_rows_found()
+
+
+def test_the_pseudo_labels_shares_are_kept_out_by_half_or_for_a_rare_class_wholly():
+    labels = torch.eye(2)[[0] * 8 + [1] * 2]
+    ratio = torch.tensor([0.21 / 0.81]).log()
+    torch.testing.assert_close(logit_offsets(labels, torch.tensor([500, 500])).diff(), ratio / 2)
+    torch.testing.assert_close(logit_offsets(labels, torch.tensor([950, 50])).diff(), ratio)
+
+
+def test_a_class_too_small_to_sketch_and_missing_from_a_source_is_predicted():
+    data = clients(300, spread=0.4)
+    data |= {
+        "a": blobs(300, seed=0, shares=(1, 1, 0), spread=0.4),
+        "b": blobs(300, seed=1, shares=(20, 20, 1), spread=0.4),
+    }
+    summary = fit(data, **LONGER).summary
+    assert summary["source_mix"] is None
+    confusion = torch.tensor(summary["target_scores"]["confusion"])
+    assert confusion[2, 2] > 0.8 * confusion[2].sum()
+
+
+def test_held_out_rows_never_train():
+    data = clients()
+    first = fit(data, holdout=0.3)
+    x, y = data["a"]
+    held_out = (torch.arange(len(y)).double() * (5**0.5 - 1) / 2).frac() >= 0.7
+    second = fit(data | {"a": (x, torch.where(held_out, (y + 1) % 3, y))}, holdout=0.3)
+    assert torch.equal(first.model(x), second.model(x))
+    assert second.summary["holdout"]["accuracy"] < first.summary["holdout"]["accuracy"] - 25
+
+
+def test_an_exact_mix_of_sketches_is_recovered_whatever_the_classifier_predicts():
+    per_class = torch.randn(4, 64, generator=torch.Generator().manual_seed(0)) / 8
+    mix = torch.tensor([0.7, 0.2, 0.1, 0.0])
+    found = estimate_mix(per_class, mix @ per_class, torch.full((4,), 0.25), torch.ones(4, dtype=torch.bool))
+    torch.testing.assert_close(found, mix, atol=1e-3, rtol=0)
+
+
+def test_only_a_gap_that_the_classifiers_errors_could_explain_is_closed():
+    even, mix = torch.tensor([500, 500]), torch.tensor([0.6, 0.4])
+    assert pull_to_sources(mix, even, error_rate=0.3, rows=500) == 1
+    assert pull_to_sources(mix, even, error_rate=0.05, rows=500) == 0
+    assert pull_to_sources(torch.tensor([0.9, 0.1]), torch.tensor([950, 50]), error_rate=0.3, rows=500) == 0
+
+
+def test_neighbours_mend_stray_errors_but_only_where_they_mean_something():
+    points, labels = blobs(300, seed=0, spread=0.2)
+    guessed = torch.where(torch.arange(300) % 10 == 0, (labels + 1) % 3, labels)
+    probabilities = (0.5 * torch.eye(3)[guessed] + 0.5 * torch.eye(3)[labels] * 0.8 + 0.1 / 3).float()
+    assert (propagate(probabilities, points).argmax(1) == labels).float().mean() > 0.98
+    unrelated = blobs(300, seed=5)[0]
+    torch.testing.assert_close(propagate(probabilities, unrelated), probabilities)
+
+
+def test_scores_from_counts_agree_with_scikit_learn():
+    random = torch.Generator().manual_seed(0)
+    labels = (torch.rand(2000, generator=random) < 0.1).long()
+    logits = torch.randn(2000, 2, generator=random) + torch.eye(2)[labels]
+    tally = empty_tally(2)
+    for rows in torch.arange(2000).split(300):
+        add_to_tally(tally, logits[rows], labels[rows])
+    scores = scores_of(tally)
+    assert scores["auroc"] == pytest.approx(roc_auc_score(labels, logits[:, 1] - logits[:, 0]), abs=1e-3)
+    assert scores["balanced_accuracy"] == pytest.approx(100 * balanced_accuracy_score(labels, logits.argmax(1)))

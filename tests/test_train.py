@@ -1,0 +1,114 @@
+import json
+from itertools import islice
+
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+from fedrf.config import METHODS, Config
+from fedrf.federation.schedule import Schedule
+from fedrf.train import train
+from tests.federations import blobs, clients, federation, fit, same_weights
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(6, 12), nn.BatchNorm1d(12), nn.ReLU(), nn.Dropout(0.2))
+
+
+def through_a_file(state):
+    tensors = {key: value for key, value in state.items() if isinstance(value, torch.Tensor)}
+    plain = json.dumps({key: value for key, value in state.items() if key not in tensors}, sort_keys=True)
+    return safetensors.torch.load(safetensors.torch.save(tensors)) | json.loads(plain)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("own_network", [False, True])
+def test_a_run_rebuilt_from_its_state_after_every_round_equals_an_unbroken_one(method, own_network):
+    settings = {"method": method, "protocol": "II", "message_loss": 0.2, "holdout": 0.2, "warmup": 0.5, "rounds": 6}
+    settings["extractor"] = network() if own_network else None
+    whole_server, whole_engine = federation(**settings)
+    list(train(whole_server, whole_engine))
+
+    server, engine = federation(**settings)
+    while list(islice(train(server, engine), 1)):
+        saved = [through_a_file(party.state_dict()) for party in (server, *engine.clients.values())]
+        server, engine = federation(**settings)
+        for party, state in zip((server, *engine.clients.values()), saved, strict=True):
+            party.load_state_dict(state)
+    assert same_weights(engine.clients["target"].model, whole_engine.clients["target"].model)
+    assert (server.history, server.summary()) == (whole_server.history, whole_server.summary())
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_every_method_learns_and_never_reads_the_targets_labels(method):
+    data = clients()
+    labelled, unlabelled = (fit(data | {"target": data["target"][:k]}, method=method, rounds=20) for k in (2, 1))
+    assert labelled.target_accuracy > 90
+    assert unlabelled.target_accuracy is None
+    assert same_weights(labelled.model, unlabelled.model)
+
+
+def test_clients_share_no_storage():
+    server, engine = federation(extractor=network(), method="fedrf-adapt")
+    list(train(server, engine))
+    models = [server.model, *(client.model for client in engine.clients.values())]
+    addresses = [value.data_ptr() for model in models for value in model.state_dict().values()]
+    assert len(set(addresses)) == len(addresses)
+
+
+def test_alignment_closes_the_gap_to_a_shifted_target():
+    data = clients(300) | {"target": blobs(300, seed=2, offset=1.0)}
+    aligned, control = (
+        fit(data, method="fedrf-adapt", rounds=30, warmup=0.3, mmd_weight=weight).summary["distances"]
+        for weight in (3, 0)
+    )
+    assert max(aligned.values()) < min(control.values()) / 2
+
+
+def test_protocols_choose_subsets_and_average_the_classifier_when_they_should():
+    sources = tuple("abcde")
+    first, second, third = (
+        Schedule(Config(method="fedrf-adapt", protocol=protocol, rounds=250, warmup=0, local_steps=1, subset_size=2))
+        for protocol in ("I", "II", "III")
+    )
+    assert first.participants(0, sources) == sources
+    subsets = {second.participants(index, sources) for index in range(250)}
+    assert (len(subsets), {len(subset) for subset in subsets}) == (10, {2})
+    assert all(second.averages_classifier(index) for index in range(250))
+    assert [index + 1 for index in range(250) if third.averages_classifier(index)] == [100, 200, 250]
+
+
+@pytest.mark.parametrize(("columns", "averaged"), [(6, True), (300, False)])
+def test_only_an_extractor_trained_from_scratch_goes_on_being_averaged(columns, averaged):
+    server, engine = federation(clients(columns=columns), method="fedrf-adapt", protocol="III", warmup=0.25)
+    sent = [record["traffic"]["extractor"] for record in train(server, engine)]
+    assert (sent[-1] > sent[3]) == averaged
+    assert same_weights(engine.clients["target"].model.classifier, server.model.classifier)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(("rows", "target_rows"), [(1, 1), (5, 65), (65, 2)])
+def test_clients_smaller_than_a_batch_or_one_row_larger_train(method, rows, target_rows):
+    data = clients() | {"a": blobs(rows, seed=0), "target": blobs(target_rows, seed=2)}
+    result = fit(data, method=method, extractor=network(), holdout=0.3)
+    assert result.history[5]["source_loss"] < result.history[0]["source_loss"]
+    assert result.model(data["target"][0]).isfinite().all()
+
+
+@pytest.mark.parametrize(
+    "setting", [{"rounds": 0}, {"rounds": 2.5}, {"method": "x"}, {"warmup": 1}, {"learning_rate": float("nan")}]
+)
+def test_a_bad_setting_is_named(setting):
+    with pytest.raises(ValueError, match=next(iter(setting))):
+        Config(**setting)
+
+
+def test_each_client_and_each_seed_has_noise_of_its_own():
+    def noise(name, seed):
+        with federation(seed=seed)[1].clients[name]._own_randomness():
+            return torch.rand(()).item()
+
+    assert noise("a", 0) == noise("a", 0)
+    assert len({noise(name, seed) for name in "ab" for seed in (0, 1)}) == 4
