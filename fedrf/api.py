@@ -9,12 +9,11 @@ from torch import nn
 from torch.utils.data import Dataset, TensorDataset
 
 from fedrf.config import Config
-from fedrf.data.rows import DatasetRows, Rows, TensorRows
-from fedrf.engines.local import LocalEngine
-from fedrf.federation.client import Client
-from fedrf.federation.server import Server
-from fedrf.federation.task import Task
-from fedrf.model.scoring import rows_per_batch, score
+from fedrf.data.rows import DatasetRows, Rows, TensorRows, rows_per_batch
+from fedrf.engines.local import federate
+from fedrf.errors import check_target
+from fedrf.methods import method_of
+from fedrf.model.scoring import score
 from fedrf.train import train
 
 
@@ -54,18 +53,12 @@ def fit(
         num_classes: Give it to skip the pass that counts the classes and looks for NaN.
         config: The settings; ``Config()`` by default.
     """
-    if target not in clients:
-        raise ValueError(f"The target {target!r} is not among the clients: {', '.join(map(str, clients))}.")
-    config = config or Config()
+    check_target(target, clients)
     rows = {name: _rows_of(name, dataset) for name, dataset in clients.items()}
-    sources = tuple(name for name in rows if name != target)
     if num_classes is None:
         largest = {name: _check(name, rows[name], is_source=name != target) for name in rows}
-        num_classes = 1 + max((largest[name] for name in sources), default=0)
-    task = Task(shape=next(iter(rows.values())).shape, num_classes=num_classes, sources=sources, target=target)
-
-    engine = LocalEngine(Client(name, rows[name], task, config, extractor=extractor) for name in rows)
-    server = Server(task, config, extractor=extractor)
+        num_classes = 1 + max((largest[name] for name in rows if name != target), default=0)
+    server, engine = federate(rows, target, num_classes, method_of(config or Config()), extractor)
     history = list(train(server, engine))
     model = engine.clients[target].model
     scores = score(model, rows[target])

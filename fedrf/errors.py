@@ -1,12 +1,16 @@
-"""The error for anything that a user can put right."""
+"""The errors that a user can put right, and the wording of their messages."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 
 class InputError(ValueError):
     """Bad data or settings. The message names the thing, the cause and the way out."""
+
+
+class MissingClients(RuntimeError):
+    """The run cannot go on without these clients. The server's state is whole: save it, and resume later."""
 
 
 def printable(text: str) -> str:
@@ -20,11 +24,16 @@ def quote(text: object) -> str:
     return f'"{shown}{"…" if len(str(text)) > 60 else ""}"'
 
 
-def listing(names: Iterable[object], most: int = 6) -> str:
+def listing(names: Iterable[object], most: int = 6, show: Callable[[object], str] = quote) -> str:
     """The first few of some names, quoted."""
     names = list(names)
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(map(quote, names[:most])) + rest
+    return ", ".join(map(show, names[:most])) + rest
+
+
+def check_target(target: str, clients: Collection[str]) -> None:
+    if target not in clients:
+        raise InputError(f"The target {quote(target)} is not among the clients: {listing(clients, 20)}.")
 
 
 @contextmanager
@@ -44,14 +53,3 @@ def explain(error: BaseException) -> str:
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
     return " ".join(str(error).splitlines()) or type(error).__name__
-
-
-def check_unchanged(saved: Mapping[str, object], given: Mapping[str, object]) -> None:
-    """Refuse to resume with other settings, naming each."""
-    changes = [
-        f"{name.replace('_', '-')} was {saved.get(name)!r} and is now {value!r}"
-        for name, value in given.items()
-        if saved.get(name) != value
-    ]
-    if changes:
-        raise InputError(f"Cannot resume: {'; '.join(changes)}. Repeat the first settings, or pass another --out.")

@@ -13,20 +13,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedrf import storage
 from fedrf.config import Config
 from fedrf.data.client_data import unseen_notes
-from fedrf.data.discovery import CHECKPOINT
 from fedrf.data.formats.blocks import Block
 from fedrf.data.formats.parquet import ParquetFile
-from fedrf.data.formats.tables import TableFile
 from fedrf.data.options import ReadOptions
 from fedrf.data.reader import Reader, check_columns
+from fedrf.data.rows import rows_per_batch
 from fedrf.data.schema import Schema
 from fedrf.errors import InputError, listing, reading
+from fedrf.methods import method_of
 from fedrf.model.network import Model, build_model
-from fedrf.model.scoring import rows_per_batch
-from fedrf.run.folder import MODEL
+from fedrf.run.folder import CHECKPOINT, MODEL, MODEL_FORMAT
 
 logger = logging.getLogger("fedrf")
 
@@ -97,7 +95,7 @@ class Classifier(nn.Module):
         frame = frame.rename(columns=str)
         with reading(name, "a table"):
             content = frame.to_parquet(index=False)
-        table = TableFile(ParquetFile(name, self._options, content), self._options)
+        table = ParquetFile(name, self._options, content)
         check_columns(name, table.columns, "the model", self.columns or None, exact=False)
         encoded = [np.empty((0, len(self.columns)), np.float32)]
         for block in table.blocks(self._schema.selection()):
@@ -116,7 +114,7 @@ class Classifier(nn.Module):
 def save_model(out: Path, model: Model, config: Config, schema: Schema, options: ReadOptions) -> None:
     kept = {name: getattr(options, name) for name in ("label", "ignore", "missing")}
     state = {"config": asdict(config), "schema": schema.state(), "options": kept, "weights": model.state_dict()}
-    storage.save(out / MODEL, "model", state)
+    MODEL_FORMAT.save(out / MODEL, state)
 
 
 def load(folder: str | os.PathLike[str]) -> Classifier:
@@ -128,10 +126,10 @@ def load(folder: str | os.PathLike[str]) -> Classifier:
     if not path.exists():
         unfinished = " Its run is unfinished: repeat the command with --resume." * (path.parent / CHECKPOINT).exists()
         raise InputError(f"{folder} holds no trained model.{unfinished}")
-    state = storage.load(path, "model")
+    state = MODEL_FORMAT.load(path)
     with reading(path, "a fedrf model"):
-        schema = Schema.from_state(state["schema"])
-        network = build_model(schema.shape, len(schema.classes), Config(**state["config"]), pretrained=False)
+        schema, config = Schema.from_state(state["schema"]), Config(**state["config"])
+        network = build_model(schema.shape, len(schema.classes), config, method_of(config).projection, pretrained=False)
         network.load_state_dict(state["weights"])
         return Classifier(network, schema, ReadOptions(**state["options"])).eval()
 

@@ -1,19 +1,14 @@
-"""Files that survive a crash, and one versioned, pickle-free encoding for nested state."""
+"""Files that survive a crash, and versioned, pickle-free formats. torch is imported only when one is used."""
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
-import torch
-
 from fedrf.errors import InputError, reading
-
-FORMAT_VERSION = 1
-_INDEX = "index"
 
 
 @contextmanager
@@ -55,63 +50,85 @@ def make_way(path: Path, *, overwrite: bool) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
 
 
-def check_version(version: object, origin: Path | str) -> None:
-    if version != FORMAT_VERSION:
-        raise InputError(
-            f"{origin} has format version {version}, and this fedrf reads version {FORMAT_VERSION}. Upgrade fedrf."
-        )
+def pack(tensors: dict[str, Any], **texts: str) -> bytes:
+    """Tensors from any device, and texts as tensors of bytes, as safetensors."""
+    import safetensors.torch
+    import torch
+
+    # safetensors refuses tensors that share storage, as tied weights do.
+    own = {name: value.detach().to("cpu", copy=True).contiguous() for name, value in tensors.items()}
+    own |= {name: torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8) for name, text in texts.items()}
+    return safetensors.torch.save(own)
 
 
-def encode(kind: str, state: Any) -> bytes:
-    """Nested dicts, lists and tuples of tensors and JSON values, as safetensors.
+@dataclass(frozen=True)
+class Format:
+    """One kind of file or message, with a version of its own.
 
-    The nesting is JSON in a tensor of bytes, where each tensor stands as its number.
+    Attributes:
+        kind: Its name, in the file and in errors.
+        upgrades: The first turns a state of version 1 into one of version 2, and so on. To change a format, add one.
     """
-    tensors: dict[str, torch.Tensor] = {}
 
-    def flatten(value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            tensors[str(len(tensors))] = value.detach().to("cpu", copy=True).contiguous()
-            return {"tensor": len(tensors) - 1}
-        if isinstance(value, dict):
-            # Pairs, since an optimiser's state has integer keys, which JSON would turn into text.
-            return {"dict": [[key, flatten(item)] for key, item in value.items()]}
-        if isinstance(value, tuple):
-            return {"tuple": [flatten(item) for item in value]}
-        return [flatten(item) for item in value] if isinstance(value, list) else value
+    kind: str
+    upgrades: tuple[Callable[[Any], Any], ...] = ()
 
-    index = json.dumps({"kind": kind, "format_version": FORMAT_VERSION, "state": flatten(state)}, separators=(",", ":"))
-    tensors[_INDEX] = torch.frombuffer(bytearray(index.encode()), dtype=torch.uint8)
-    return safetensors.torch.save(tensors)
+    @property
+    def version(self) -> int:
+        return 1 + len(self.upgrades)
 
+    def upgrade(self, state: Any, version: Any, origin: Path | str) -> Any:
+        """A state of any earlier version as one of today's. ``origin`` names the file or the sender in errors."""
+        if type(version) is not int or not 1 <= version <= self.version:
+            raise InputError(
+                f"{origin} has format version {version}, and this fedrf reads up to {self.version}. Upgrade fedrf."
+            )
+        for step in self.upgrades[version - 1 :]:
+            state = step(state)
+        return state
 
-def decode(kind: str, content: bytes, origin: Path | str) -> Any:
-    """The inverse of :func:`encode`. ``origin`` names the file or the sender in errors."""
+    def encode(self, state: Any) -> bytes:
+        """Nested dicts, lists and tuples of tensors and JSON values. In the JSON, a tensor stands as its number."""
+        from torch import Tensor
 
-    def rebuild(value: Any) -> Any:
-        match value:
-            case {"tensor": number}:
-                return tensors[str(number)]
-            case {"dict": pairs}:
-                return {key: rebuild(item) for key, item in pairs}
-            case {"tuple": items}:
-                return tuple(map(rebuild, items))
-            case list():
-                return list(map(rebuild, value))
-        return value
+        tensors: dict[str, Tensor] = {}
 
-    with reading(origin, f"a fedrf {kind}"):
-        tensors = safetensors.torch.load(content)
-        index = json.loads(tensors[_INDEX].numpy().tobytes())
-        check_version(index["format_version"], origin)
-        if index["kind"] != kind:
-            raise InputError(f"{origin} is a fedrf {index['kind']}, not a {kind}.")
-        return rebuild(index["state"])
+        def flatten(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                tensors[str(len(tensors))] = value
+                return {"tensor": len(tensors) - 1}
+            if isinstance(value, dict):
+                # Pairs keep keys that are integers, which JSON would turn into text.
+                return {"dict": [[key, flatten(item)] for key, item in value.items()]}
+            if isinstance(value, tuple):
+                return {"tuple": [flatten(item) for item in value]}
+            return [flatten(item) for item in value] if isinstance(value, list) else value
 
+        index = {"kind": self.kind, "format_version": self.version, "state": flatten(state)}
+        return pack(tensors, index=json.dumps(index, separators=(",", ":")))
 
-def save(path: Path, kind: str, state: Any) -> None:
-    write(path, encode(kind, state))
+    def decode(self, content: bytes, origin: Path | str) -> Any:
+        import safetensors.torch
 
+        def rebuild(value: Any) -> Any:
+            match value:
+                case {"tensor": number}:
+                    return tensors[str(number)]
+                case {"dict": pairs}:
+                    return {key: rebuild(item) for key, item in pairs}
+                case {"tuple": items}:
+                    return tuple(map(rebuild, items))
+            return list(map(rebuild, value)) if isinstance(value, list) else value
 
-def load(path: Path, kind: str) -> Any:
-    return decode(kind, path.read_bytes(), path)
+        with reading(origin, f"a fedrf {self.kind}"):
+            tensors = safetensors.torch.load(content)
+            index = json.loads(tensors["index"].numpy().tobytes())
+            if index["kind"] != self.kind:
+                raise InputError(f"{origin} is a fedrf {index['kind']}, not a {self.kind}.")
+            return self.upgrade(rebuild(index["state"]), index["format_version"], origin)
+
+    def save(self, path: Path, state: Any) -> None:
+        write(path, self.encode(state))
+
+    def load(self, path: Path) -> Any:
+        return self.decode(path.read_bytes(), path)

@@ -6,10 +6,8 @@ from torch.utils.data import TensorDataset
 import fedrf
 from fedrf.config import Config
 from fedrf.data.rows import TensorRows
-from fedrf.engines.local import LocalEngine
-from fedrf.federation.client import Client
-from fedrf.federation.server import Server
-from fedrf.federation.task import Task
+from fedrf.engines.local import federate
+from fedrf.methods import method_of
 
 QUICK = {"rounds": 8, "local_steps": 3, "feature_dim": 16, "num_frequencies": 64, "device": "cpu"}
 
@@ -26,14 +24,27 @@ def clients(rows=150, **options):
     return {name: blobs(rows, seed=seed, **options) for seed, name in enumerate(["a", "b", "target"])}
 
 
-def federation(data=None, *, extractor=None, **settings):
-    """A server and an engine that have not started."""
-    data, config = data or clients(), Config(**QUICK | settings)
-    sources = tuple(name for name in data if name != "target")
-    classes = 1 + max(int(data[name][1].max()) for name in sources)
-    task = Task(shape=data["target"][0].shape[1:], num_classes=classes, sources=sources, target="target")
-    members = [Client(name, TensorRows(*each), task, config, extractor=extractor) for name, each in data.items()]
-    return Server(task, config, extractor=extractor), LocalEngine(members)
+def stripes(rows, seed):
+    """Noisy images with lines across (class 0) or down (class 1)."""
+    random = torch.Generator().manual_seed(seed)
+    y = torch.arange(rows) % 2
+    lines = (torch.arange(32) // 4 % 2 * 150).expand(32, 32)
+    x = torch.stack([lines.T, lines])[y][:, None] + torch.randint(100, (rows, 3, 32, 32), generator=random)
+    return x.byte(), y
+
+
+IMAGES = {name: stripes(44, seed) for seed, name in enumerate(["a", "target"])}
+
+
+def rows_of(data):
+    return {name: TensorRows(*each) for name, each in data.items()}
+
+
+def federation(data=None, *, extractor=None, kind=method_of, **settings):
+    """A server and an engine that have not started. ``kind`` makes the method from the settings."""
+    data = data or clients()
+    classes = 1 + max(int(each[1].max()) for name, each in data.items() if name != "target")
+    return federate(rows_of(data), "target", classes, kind(Config(**QUICK | settings)), extractor)
 
 
 def fit(data, *, extractor=None, **settings):

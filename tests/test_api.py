@@ -47,7 +47,7 @@ def test_bad_data_is_refused_with_its_cause(change, cause):
 
 
 def test_an_unknown_target_is_refused_with_the_known_names():
-    with pytest.raises(ValueError, match="'c' is not among the clients: a"):
+    with pytest.raises(ValueError, match='"c" is not among the clients: "a"'):
         fedrf.fit({"a": TensorDataset(*blobs(5, seed=0))}, target="c")
 
 

@@ -6,8 +6,9 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from fedrf.config import METHODS, Config
+from fedrf.config import Config
 from fedrf.federation.schedule import Schedule
+from fedrf.methods import METHODS, method_of
 from fedrf.train import train
 from tests.federations import blobs, clients, federation, fit, same_weights
 
@@ -70,14 +71,18 @@ def test_alignment_closes_the_gap_to_a_shifted_target():
 def test_protocols_choose_subsets_and_average_the_classifier_when_they_should():
     sources = tuple("abcde")
     first, second, third = (
-        Schedule(Config(method="fedrf-adapt", protocol=protocol, rounds=250, warmup=0, local_steps=1, subset_size=2))
+        Schedule(
+            method_of(
+                Config(method="fedrf-adapt", protocol=protocol, rounds=250, warmup=0, local_steps=1, subset_size=2)
+            )
+        )
         for protocol in ("I", "II", "III")
     )
     assert first.participants(0, sources) == sources
     subsets = {second.participants(index, sources) for index in range(250)}
     assert (len(subsets), {len(subset) for subset in subsets}) == (10, {2})
-    assert all(second.averages_classifier(index) for index in range(250))
-    assert [index + 1 for index in range(250) if third.averages_classifier(index)] == [100, 200, 250]
+    assert all("classifier" in second.due(index) for index in range(250))
+    assert [index + 1 for index in range(250) if "classifier" in third.due(index)] == [100, 200, 250]
 
 
 @pytest.mark.parametrize(("columns", "averaged"), [(6, True), (300, False)])

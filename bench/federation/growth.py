@@ -6,6 +6,7 @@ The method is fedrf-adapt, under which every client sends a sketch and weights i
 import statistics
 import time
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,10 +15,8 @@ from bench.tables.baselines.fdan import fdan
 from bench.tables.federation import warmed_up
 from fedrf.config import Config
 from fedrf.data.rows import TensorRows
-from fedrf.engines.local import LocalEngine
-from fedrf.federation.client import Client
-from fedrf.federation.server import Server
-from fedrf.federation.task import Task
+from fedrf.engines.local import federate
+from fedrf.methods import method_of
 from fedrf.train import train
 
 COLUMNS, CLASSES = 64, 10
@@ -34,9 +33,8 @@ def made_up(rows: int, client: int) -> TensorRows:
 
 def last_rounds(clients: int, rows: int, config: Config, count: int = 1) -> dict[str, Any]:
     """The median cost of the last ``count`` rounds, all of which adapt. Times are CPU seconds."""
-    names = [f"{number:04}" for number in range(clients)]
-    task = Task(shape=(COLUMNS,), num_classes=CLASSES, sources=tuple(names[1:]), target=names[0])
-    engine = LocalEngine(Client(name, made_up(rows, int(name)), task, config) for name in names)
+    members = {f"{number:04}": made_up(rows, number) for number in range(clients)}
+    server, engine = federate(members, "0000", CLASSES, method_of(replace(config, device="cpu")))
     at_clients = 0.0
 
     def exchange(requests: Mapping[str, bytes]) -> dict[str, bytes]:
@@ -47,7 +45,7 @@ def last_rounds(clients: int, rows: int, config: Config, count: int = 1) -> dict
         return replies
 
     totals = []
-    for record in train(Server(task, config), exchange):
+    for record in train(server, exchange):
         sent = record["traffic"]
         times = {"server_s": time.process_time() - at_clients, "clients_s": at_clients}
         totals.append({"bytes": sum(sent.values()), "sketch_bytes": sent["sketch"]} | times)
@@ -68,9 +66,11 @@ def by_clients() -> Iterator[dict[str, Any]]:
 def fdan_per_pass(clients: int, rows: int) -> int:
     """The bytes of features that f-DAN sends in a pass. Every step sends as many, so one step is run."""
     config = Config(method="fedrf-adapt", rounds=1, warmup=0.0, local_steps=1)
-    federation = warmed_up({str(number): made_up(rows, number) for number in range(clients)}, "0", config, {})
+    federation = warmed_up(
+        {str(number): made_up(rows, number) for number in range(clients)}, "0", method_of(config), {}
+    )
     fdan(federation)
-    return federation.server.network.traffic["sketch"] * rows // config.batch_size
+    return federation.server.channel.traffic["sketch"] * rows // config.batch_size
 
 
 def by_rows() -> Iterator[dict[str, Any]]:

@@ -14,7 +14,7 @@ from torch.utils.data import TensorDataset
 import fedrf
 import fedrf_kernels as fk
 from bench.federation.growth import made_up
-from fedrf.model.network import random_features
+from fedrf.federation.sketches import random_features
 
 SIZES = (1, 3, 10, 20, 30, 100)
 STEPS = 1500
@@ -57,7 +57,7 @@ def pixels() -> Setting:
 def trained(name: str, x: Any, y: Any) -> Setting:
     """A training message. The extractor has seen only the public rows, so all that leaks comes from the sketch."""
     private, public = _halves(x, y)
-    config = fedrf.Config(method="source-only")
+    config = fedrf.Config(method="source-only", device="cpu")
     model: Any = fedrf.fit({"source": public, "target": public}, target="target", config=config).model
     return Setting(
         name, private.tensors[0], public.tensors[0], random_features(config), model.requires_grad_(False).features

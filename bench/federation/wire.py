@@ -14,7 +14,8 @@ from typing import Any
 from bench.federation.deployment import Deployment
 from fedrf.config import Config
 from fedrf.data.discovery import find_clients
-from fedrf.run.coordinator import Job, train_locally
+from fedrf.engines import local
+from fedrf.run.coordinator import Job
 
 LONG_ROUNDS: dict[str, Any] = {"rounds": 12, "local_steps": 35}  # As in docs/flower.md.
 
@@ -55,7 +56,7 @@ def measure(data: Path, target: str) -> Iterator[dict[str, Any]]:
         folder = Path(scratch)
         for name, settings in (("defaults", {}), ("long", LONG_ROUNDS)):
             start = time.monotonic()
-            train_locally(
+            local.train(
                 Job(clients=clients, target=target, out=folder / name, config=Config(**settings), progress=False)
             )
             yield _row("one process", target, folder / name, start)

@@ -36,12 +36,14 @@ def _run(data: Path, out: Path, rounds: int) -> dict[str, Any]:
     import fedrf_kernels as fk
     from fedrf.config import Config
     from fedrf.data.discovery import find_clients
+    from fedrf.engines.local import LocalEngine
     from fedrf.run import control
-    from fedrf.run.coordinator import Job, LocalSites
+    from fedrf.run.coordinator import Job
+    from fedrf.run.site import Site
 
     seconds = {"reading": 0.0, "training": 0.0, "finishing": 0.0}
 
-    class Timed(LocalSites):
+    class Timed(LocalEngine[Site]):
         def __call__(self, requests: Mapping[str, bytes]) -> dict[str, bytes]:
             request, start = next(iter(requests.values())), time.perf_counter()
             replies = super().__call__(requests)

@@ -18,10 +18,12 @@ import fedrf_kernels as fk
 from fedrf.config import Config
 from fedrf.data.discovery import find_clients
 from fedrf.data.feed import Feed
+from fedrf.engines.local import LocalEngine
 from fedrf.federation.server import Server
 from fedrf.federation.task import Task
-from fedrf.run.coordinator import Job, LocalSites
-from fedrf.run.handshake import Agreement
+from fedrf.methods import method_of
+from fedrf.run.coordinator import Job
+from fedrf.run.handshake import Handshake
 from fedrf.train import train
 
 BATCH, WIDTH, STEPS = 16_384, 64, 5
@@ -38,9 +40,9 @@ def plain_sketch(features: fk.RandomFeatures, x: Tensor, weights: Tensor | None 
 
 def _rounds(data: Path, out: Path, config: Config) -> Iterator[dict[str, Any]]:
     job = Job(clients=find_clients(data)[0], target="target", out=out, config=config)
-    sites = Agreement(LocalSites([job.site(name) for name in job.clients]))
+    sites = Handshake(LocalEngine([job.site(name) for name in job.clients]))
     sites.reach(list(job.clients), job.target, config)
-    return train(Server(Task(**sites.agreed["task"]), config), sites)
+    return train(Server(Task(**sites.agreed["task"]), method_of(config)), sites)
 
 
 def _evict(folder: Path) -> None:
@@ -74,7 +76,7 @@ def _timed_round(rounds: Iterator[dict[str, Any]], sketch: Callable[..., Tensor]
 
 
 def measure(data: Path, out: Path, method: str, repeats: int) -> Iterator[dict[str, Any]]:
-    """The two loops take turns, a round each, so that both meet the same machine. The first round is not counted."""
+    """The two loops alternate round by round, so that both meet the same machine. The first round is not counted."""
     config = Config(
         method=method,
         rounds=repeats + 1,
@@ -87,9 +89,9 @@ def measure(data: Path, out: Path, method: str, repeats: int) -> Iterator[dict[s
     sketches = {"fused": fk.RandomFeatures.sketch, "plain": plain_sketch}
     loops = {name: _rounds(data, out, config) for name in sketches}
     _evict(out)  # The fused loop goes first, and so is the one that waits for the disk.
-    turns = [{name: _timed_round(loops[name], sketches[name]) for name in loops} for _ in range(repeats + 1)][1:]
+    pairs = [{name: _timed_round(loops[name], sketches[name]) for name in loops} for _ in range(repeats + 1)][1:]
     for name in loops:
-        rounds = [turn[name] for turn in turns]
+        rounds = [pair[name] for pair in pairs]
         rates = [each["rows"] / each["total"] for each in rounds]
         total = sum(each["total"] for each in rounds)
         yield {

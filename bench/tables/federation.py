@@ -1,7 +1,7 @@
 """Runs of the product that share their warm-up.
 
-The warm-up does not look at the target or at the method, and resuming is exact. So a run that starts from a saved
-warm-up ends with the same bits and bytes as one from the start, at a fraction of the cost.
+The warm-up does not look at the target or at the method's loss, and resuming is exact. So a run that starts from a
+saved warm-up ends with the same bits and bytes as one from the start, at a fraction of the cost.
 """
 
 from dataclasses import replace
@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 from fedrf.config import Config
 from fedrf.data.rows import TensorRows
-from fedrf.engines.local import LocalEngine
+from fedrf.engines.local import LocalEngine, federate
 from fedrf.federation.client import Client
+from fedrf.federation.method import Method
 from fedrf.federation.server import Server
 from fedrf.federation.task import Task
 from fedrf.train import train
@@ -22,21 +23,20 @@ WarmUps = dict[tuple[Task, Config], dict[str | None, dict[str, Any]]]
 
 class Federation(NamedTuple):
     server: Server
-    engine: LocalEngine
+    engine: LocalEngine[Client]
 
 
 def num_classes(clients: dict[str, TensorRows], target: str) -> int:
     return 1 + max(int(rows.y.max()) for name, rows in clients.items() if name != target and rows.y is not None)
 
 
-def warmed_up(clients: dict[str, TensorRows], target: str, config: Config, saved: WarmUps) -> Federation:
+def warmed_up(clients: dict[str, TensorRows], target: str, method: Method, saved: WarmUps) -> Federation:
     """A federation at the end of its warm-up."""
-    sources = tuple(name for name in clients if name != target)
-    task = Task(shape=clients[target].shape, num_classes=num_classes(clients, target), sources=sources, target=target)
-    server = Server(task, config)
-    engine = LocalEngine(Client(name, rows, task, config) for name, rows in clients.items())
-    parties: dict[str | None, Server | Client] = {None: server, **{name: engine.clients[name] for name in sources}}
-    key = task, config if config.method == "fedrf-tca" else _what_the_warmup_sees(config)
+    server, engine = federate(clients, target, num_classes(clients, target), method)
+    parties: dict[str | None, Server | Client] = {name: engine.clients[name] for name in server.task.sources}
+    parties[None] = server
+    # A projection is part of the model from the first round on.
+    key = server.task, method.config if "projection" in server.versions else _what_the_warmup_sees(method.config)
     if key in saved:
         for name, party in parties.items():
             party.load_state_dict(saved[key][name])

@@ -5,11 +5,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bench.tables.baselines import BASELINES
+from bench.tables.baselines import BASELINES, LOCKSTEP, METHODS
 from bench.tables.data import load, skewed
 from bench.tables.federation import WarmUps, num_classes, warmed_up
 from fedrf.config import Config
 from fedrf.federation.messages import TRAFFIC_KINDS
+from fedrf.methods import method_of
 from fedrf.model.scoring import score
 from fedrf.train import train
 
@@ -46,15 +47,15 @@ def perform(run: Run, root: Path, saved: WarmUps) -> dict[str, Any]:
     clients = dict(load(root, run.data))
     if run.skewed:
         clients[run.target] = skewed(clients[run.target], num_classes(clients, run.target))
-    federation = warmed_up(clients, run.target, run.config(), saved)
-    if run.method in BASELINES:
-        BASELINES[run.method](federation)
+    federation = warmed_up(clients, run.target, METHODS.get(run.method, method_of)(run.config()), saved)
+    if run.method in LOCKSTEP:
+        LOCKSTEP[run.method](federation)
     else:
         for _ in train(*federation):
             pass
     scores = score(federation.engine.clients[run.target].model, clients[run.target])
     assert scores is not None
-    traffic = federation.server.network.traffic
+    traffic = federation.server.channel.traffic
     return {"accuracy": round(scores["accuracy"], 2), **{kind: traffic[kind] for kind in TRAFFIC_KINDS}}
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from fedrf.cli.arguments import parse
-from fedrf.errors import explain, printable
+from fedrf.errors import MissingClients, explain, printable
 
 __all__ = ["main"]
 
@@ -62,6 +62,6 @@ def _as_line(error: Exception) -> str | None:
         or "t allocate memory" in str(error)
     ):
         return "Out of memory. Try a smaller --batch-size, --feature-dim or --num-frequencies."
-    if isinstance(error, ValueError | OSError | ImportError) or type(error).__name__ == "MissingClients":
+    if isinstance(error, ValueError | OSError | ImportError | MissingClients):
         return explain(error)
     return None

@@ -10,7 +10,8 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, NoReturn
 
-from fedrf.config import Config
+from fedrf.config import TYPE_NAMES, Config
+from fedrf.data import formats
 from fedrf.data.options import ReadOptions
 from fedrf.errors import InputError, quote, reading
 
@@ -22,9 +23,9 @@ _EXAMPLES = {
     "mmd": "fedrf mmd january.csv february.csv --json",
     "info": "fedrf info",
 }
-# By a flag's type, or by its number of values if that is not one.
-_TOML_TYPES: dict[object, tuple[type, ...]] = {int: (int,), float: (int, float), 0: (bool,), "+": (list,)}
-_INPUT = "a CSV, TSV, Parquet, .npy, .npz, .mat or safetensors file, a folder of them, or a folder of images"
+# The TOML types that a flag accepts, by its type or, for a switch or a list, by its ``nargs``.
+_TOML_TYPES: dict[object, tuple[type, ...]] = {int: (int,), float: (int, float), 0: (bool,), "+": (list, tuple)}
+_INPUT = f"a file ({formats.NAMES}), a folder of them, or a folder of images"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -191,7 +192,7 @@ def _read_toml(path: Path, parser: _Parser) -> dict[str, Any]:
             value = str(value)  # A client or a column may be named by a number.
         kinds = _TOML_TYPES.get(flag.type if flag.nargs is None else flag.nargs, (str,))
         if type(value) not in kinds or (flag.choices and value not in flag.choices):
-            wanted = {bool: "true or false", int: "a whole number", float: "a number", str: "text in quotes"}[kinds[-1]]
+            wanted = "text in quotes" if kinds[-1] is str else TYPE_NAMES[kinds[-1]]
             raise InputError(f"{path}: {key} must be {' or '.join(flag.choices or [wanted])}, not {value!r}.")
         if flag.dest in settings:
             raise InputError(f"{path} sets {key} twice.")

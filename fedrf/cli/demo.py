@@ -11,10 +11,12 @@ from sklearn.datasets import load_digits
 
 import fedrf_kernels as fk
 from fedrf.config import Config
+from fedrf.devices import choose_device
+from fedrf.engines import local
 from fedrf.errors import InputError
-from fedrf.model.network import choose_device
 from fedrf.report.facts import bytes_text
-from fedrf.run.coordinator import Job, train_locally
+from fedrf.run.coordinator import Job
+from fedrf.run.folder import REPORT
 
 TARGET = "rotated"
 METHODS = ("source-only", Config.method)
@@ -50,7 +52,7 @@ def demo(arguments: Namespace) -> None:
     if arguments.out.exists() and any(arguments.out.iterdir()):
         raise InputError(f"{arguments.out} is not empty. Pass another --out.")
     _demonstrate(arguments.out)
-    print(f"Report: {arguments.out / Config.method / 'report.html'}")
+    print(f"Report: {arguments.out / Config.method / REPORT}")
 
 
 def _demonstrate(folder: Path) -> None:
@@ -66,7 +68,7 @@ def _demonstrate(folder: Path) -> None:
 
     lines = [f"\n{'method':<13}{'target accuracy':>15}{'sketches':>11}{'all bytes sent':>16}"]
     for method in METHODS:
-        result = train_locally(Job(clients=clients, target=TARGET, out=folder / method, config=Config(method=method)))
+        result = local.train(Job(clients=clients, target=TARGET, out=folder / method, config=Config(method=method)))
         assert result is not None
         sketches, total = bytes_text(result["traffic"]["sketch"]), bytes_text(sum(result["traffic"].values()))
         lines.append(f"{method:<13}{result['target_accuracy']:>14.1f}%{sketches:>11}{total:>16}")

@@ -6,7 +6,7 @@ from argparse import Namespace
 from fedrf import storage
 from fedrf.cli.arguments import given
 from fedrf.data.options import ReadOptions
-from fedrf.model.network import choose_device
+from fedrf.devices import choose_device
 from fedrf.predict import load, write_predictions
 
 

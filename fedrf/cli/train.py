@@ -10,8 +10,9 @@ from fedrf.cli.arguments import given
 from fedrf.config import Config
 from fedrf.data.discovery import find_clients
 from fedrf.data.options import ReadOptions
-from fedrf.errors import InputError, listing, printable, quote
+from fedrf.errors import check_target, printable
 from fedrf.report.facts import facts_of
+from fedrf.run.folder import REPORT
 
 logger = logging.getLogger("fedrf")
 
@@ -23,10 +24,11 @@ def train(arguments: Namespace) -> None:
     # Tab completion gives the file's name, or its path.
     paths = {path: name for name, path in clients.items()}
     target = paths.get(Path(arguments.target)) or paths.get(arguments.data / arguments.target) or arguments.target
-    if target not in clients:
-        raise InputError(f"The target {quote(target)} is not among the clients: {listing(clients, 20)}.")
+    check_target(target, clients)
 
-    from fedrf.run.coordinator import Job, train_locally  # Only now: a slip above should not wait for torch.
+    # These come only now, so that a slip above is reported without waiting for torch.
+    from fedrf.engines import distributed, local
+    from fedrf.run.coordinator import Job
 
     plain = ("cache", "resume", "overwrite", "checkpoint_seconds")
     job = Job(
@@ -38,18 +40,13 @@ def train(arguments: Namespace) -> None:
         progress=not getattr(arguments, "quiet", False),
         **{name: getattr(arguments, name) for name in plain if name in arguments},
     )
-    if "LOCAL_RANK" in os.environ:
-        from fedrf.engines import distributed
-
-        result = distributed.train(job)
-    else:
-        result = train_locally(job)
+    result = (distributed if "LOCAL_RANK" in os.environ else local).train(job)
     if result is not None:
         _print_summary(result, job.out)
 
 
 def _print_summary(result: dict[str, Any], out: Path) -> None:
-    facts = facts_of(result) | {"Report": str(out / "report.html")}
+    facts = facts_of(result) | {"Report": str(out / REPORT)}
     if count := len(result["warnings"]):
         facts["Report"] += f", with {count} warning{'s' * (count > 1)}"
     width = max(map(len, facts))

@@ -20,6 +20,8 @@ from fedrf.data.reader import check_columns
 from fedrf.errors import InputError, listing
 from fedrf.federation.messages import SMALLEST_GROUP
 
+_FORMAT = storage.Format("distance")
+
 logger = logging.getLogger("fedrf")
 
 
@@ -52,14 +54,14 @@ def _sketch_like(path: Path, options: ReadOptions, like: Path, *, private: bool 
         # A tensor marks a bandwidth as taken from some data. Here we can tell whether it was this data.
         model.features.bandwidth = model.features.bandwidth.item()
     sketch = data.sketch(space, model.features, exact=private)
-    if private and space.fitted_to and np.allclose(space.fitted_to, _mark(sketch), rtol=0, atol=2e-5):
+    if private and space.fitted_to and np.allclose(space.fitted_to, _signature(sketch), rtol=0, atol=2e-5):
         way_out = "Use a sketch of other data for --like, or pass --bandwidth instead"
         raise _voids(f"{like}, whose bandwidth, scaling or categories come from this same data,", way_out)
     return sketch
 
 
-def _mark(sketch: fk.Sketch) -> list[float]:
-    """Recognises a data set in any format and order."""
+def _signature(sketch: fk.Sketch) -> list[float]:
+    """The first entries of a sketch, by which a data set is recognised in any format and order."""
     return (sketch.mean[:16] * math.sqrt(len(sketch.mean) / 2)).tolist()
 
 
@@ -99,14 +101,14 @@ def _sketch_anew(path: Path, options: ReadOptions, kernel: Kernel, *, private: b
     bandwidth = kernel.bandwidth or fk.median_bandwidth(data.sample(space, kernel.seed))
     sketch = data.sketch(space, kernel.features(space.dim, bandwidth), exact=private)
     if kernel.bandwidth is None or space.mean is not None or space.categories:
-        replace(space, fitted_to=_mark(sketch)).attach(sketch)
+        replace(space, fitted_to=_signature(sketch)).attach(sketch)
     return sketch
 
 
 def _distance(a: fk.Sketch, b: fk.Sketch, space: Space | None) -> dict[str, Any]:
     bandwidth = a.features.bandwidth
     return {
-        "format_version": storage.FORMAT_VERSION,
+        "format_version": _FORMAT.version,
         "mmd": a.distance(b),
         "unbiased_mmd": a.distance(b, unbiased=True) if min(a.count, b.count) > 1 else None,
         "p_value": None,

@@ -25,6 +25,7 @@ TESTED_ROWS = 10_000
 _HELD_NUMBERS = 1 << 23
 _LARGEST_DRAW = 1 << 28
 _METADATA_KEY = "fedrf.space"
+_FORMAT = storage.Format("space")
 
 logger = logging.getLogger("fedrf")
 
@@ -108,11 +109,11 @@ class Space:
             return None
         with reading(path, "a fedrf sketch"):
             fields = json.loads(sketch.metadata[_METADATA_KEY])
-            storage.check_version(fields.pop("format_version"), path)
-            return cls(**fields)
+            version = fields.pop("format_version")
+            return cls(**_FORMAT.upgrade(fields, version, path))
 
     def attach(self, sketch: fk.Sketch) -> None:
-        sketch.metadata[_METADATA_KEY] = json.dumps({"format_version": storage.FORMAT_VERSION} | asdict(self))
+        sketch.metadata[_METADATA_KEY] = json.dumps({"format_version": _FORMAT.version} | asdict(self))
 
 
 class DataSet:

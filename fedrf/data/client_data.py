@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Iterator
 from dataclasses import asdict
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -18,9 +17,11 @@ from fedrf.data.store import StoredRows, is_stored, write_store
 from fedrf.data.survey import Survey, survey
 from fedrf.errors import InputError, listing, quote
 
+_SURVEY = storage.Format("survey")
+
 
 def _key(*made_from: object) -> str:
-    return hashlib.sha256(storage.encode("key", made_from)).hexdigest()[:24]
+    return hashlib.sha256(storage.Format("key").encode(made_from)).hexdigest()[:24]
 
 
 class ClientData:
@@ -29,27 +30,19 @@ class ClientData:
     def __init__(self, path: Path, options: ReadOptions, cache: Path, *, source: bool) -> None:
         self.reader, self.cache, self.source = Reader(path, options), cache, source
         self._stamp = self.reader.stamp()
+        self.survey, self.digest = self._surveyed()
 
-    @cached_property
     def _surveyed(self) -> tuple[Survey, str]:
+        """What the first pass finds, and a digest of the files' contents."""
         path = self.cache / f"survey-{_key(self._stamp, asdict(self.reader.options), self.source)}.safetensors"
         with FileLock(path.with_suffix(".lock")):
             if not path.exists():
                 found = survey(self.reader, labels="required" if self.source else "optional")
                 fields = vars(found) | {"description": found.description.state()}
-                storage.save(path, "survey", {"digest": self.reader.digest(), "survey": fields})
-        state = storage.load(path, "survey")
+                _SURVEY.save(path, {"digest": self.reader.digest(), "survey": fields})
+        state = _SURVEY.load(path)
         description = Description.from_state(state["survey"]["description"])
         return Survey(**state["survey"] | {"description": description}), state["digest"]
-
-    @property
-    def survey(self) -> Survey:
-        return self._surveyed[0]
-
-    @property
-    def digest(self) -> str:
-        """Of the files' contents."""
-        return self._surveyed[1]
 
     def folder(self, schema: Schema) -> Path:
         """Where the rows are stored. It is named after all that decides them."""

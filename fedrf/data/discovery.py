@@ -5,19 +5,13 @@ import re
 from functools import lru_cache
 from pathlib import Path
 
+from fedrf.data.formats import NAMES, is_image, suffix_of
 from fedrf.errors import InputError, listing, quote
+from fedrf.run.folder import CACHE, CHECKPOINT
 
 SAMPLE_NAMES = ("x", "fts", "fea", "features", "feature", "data", "images", "embeddings", "samples")
-CHECKPOINT, CACHE = "checkpoint.safetensors", ".fedrf-cache"
 
-_TEXT = tuple(kind + packing for kind in (".csv", ".tsv", ".tab") for packing in ("", ".gz", ".bz2", ".zst"))
-_SUFFIXES = {
-    "text": _TEXT,
-    "parquet": (".parquet", ".pq"),
-    "array": (".npy", ".npz", ".mat", ".safetensors"),
-    "image": (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"),
-}
-_FORMATS = "CSV, TSV, Parquet, .npy, .npz, .mat, safetensors and folders of images"
+_FORMATS = f"{NAMES} and folders of images"
 # What operating systems, Excel and Spark leave beside data, and what people write about it.
 _STRAY = re.compile(
     r"(\.|~\$|__MACOSX|__pycache__|_SUCCESS|_(common_)?metadata|_started|_committed|_delta_log).*"
@@ -25,11 +19,6 @@ _STRAY = re.compile(
     re.IGNORECASE | re.DOTALL,
 )
 _LABEL_WORDS = {"y", "label", "labels"}
-
-
-def kind_of(path: Path) -> str | None:
-    """One of "text", "parquet", "array" and "image"."""
-    return next((kind for kind, suffixes in _SUFFIXES.items() if path.name.lower().endswith(suffixes)), None)
 
 
 def _words(path: Path) -> list[str]:
@@ -41,7 +30,7 @@ def _label_files(folder: Path) -> dict[Path, Path]:
     return _pair(folder, tuple(sorted(name for name in os.listdir(folder) if name.lower().endswith(".npy"))))
 
 
-@lru_cache(maxsize=8)  # Each of a folder's shards asks.
+@lru_cache(maxsize=8)  # Every shard of a folder needs the same pairing.
 def _pair(folder: Path, names: tuple[str, ...]) -> dict[Path, Path]:
     files = [folder / name for name in names if not _is_stray(folder / name)]
     labels = {
@@ -89,10 +78,10 @@ def find_clients(data: Path) -> tuple[dict[str, Path], list[str]]:
     clients: dict[str, Path] = {}
     skipped = []
     for path in _entries(data):
-        if not path.is_dir() and kind_of(path) in (None, "image"):
+        if not path.is_dir() and not suffix_of(path):
             skipped.append(path)
             continue
-        name = path.name if path.is_dir() else re.sub(r"\.\w+(\.(gz|bz2|zst))?$", "", path.name, flags=re.IGNORECASE)
+        name = path.name if path.is_dir() else path.name[: -len(suffix_of(path))]
         if name in clients:
             raise InputError(f"{clients[name]} and {path} are both the client {quote(name)}. Move one away.")
         clients[name] = path
@@ -108,7 +97,7 @@ def find_files(path: Path) -> tuple[list[Path], list[str]]:
     """One client's shards or image files, in order, and warnings about what was left out."""
     _require(path)
     if not path.is_dir():
-        if kind_of(path) is None:
+        if not (suffix_of(path) or is_image(path)):
             raise InputError(f"{path} is not of a kind that fedrf reads: {_FORMATS}.")
         return [path], []
     files, visited = [], set()
@@ -122,8 +111,7 @@ def find_files(path: Path) -> tuple[list[Path], list[str]]:
                 visit(entry)
 
     visit(path)
-    images = [file for file in files if kind_of(file) == "image"]
-    shards = [file for file in files if kind_of(file) not in (None, "image")]
+    images, shards = list(filter(is_image, files)), list(filter(suffix_of, files))
     chosen = images if len(images) > len(shards) else shards
     notes = _skipped(sorted(set(files) - set(chosen)), path)
     if not chosen:

@@ -1,7 +1,6 @@
 """A frozen backbone's output, computed once and kept on disk."""
 
 import hashlib
-import os
 import tempfile
 from pathlib import Path
 
@@ -9,13 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedrf.data.rows import Batch, IndexedRows, Rows
+from fedrf import storage
+from fedrf.data.rows import Batch, Rows
 
 FORMAT_VERSION = 1  # Part of each file's name, so that another version's files are never read.
 IMAGES_PER_BATCH = 32
 
 
-class CachedRows(IndexedRows):
+class CachedRows(Rows):
     """Memory-mapped features, in half precision."""
 
     def __init__(self, x: np.ndarray, y: np.ndarray | None) -> None:
@@ -55,27 +55,19 @@ def cached_features(rows: Rows, frozen: nn.Module, name: str, folder: Path | Non
 
 @torch.no_grad()
 def _write(rows: Rows, frozen: nn.Module, x_path: Path, y_path: Path, device: torch.device) -> None:
-    """The features get their name last, so that a file with that name is whole.
+    """The features get their name last, so that a file with that name is whole and has its labels.
 
     They are written rather than mapped: a full disk is then an error, not a crash.
     """
-    labels = []
-    partial = x_path.with_suffix(".partial")
-    with partial.open("wb") as file:
+    labels, largest = [], torch.finfo(torch.float16).max
+    with storage.replacing(x_path) as partial, partial.open("wb") as file:
         for batch in rows.scan(IMAGES_PER_BATCH):
-            largest = torch.finfo(torch.float16).max
-            features = frozen(batch.x.to(device)).clamp(-largest, largest).half().cpu().contiguous().numpy()
+            x = frozen(batch.x.to(device)).clamp(-largest, largest).half().cpu().contiguous().numpy()
             if file.tell() == 0:
-                header = {
-                    "descr": features.dtype.str,
-                    "fortran_order": False,
-                    "shape": (len(rows), *features.shape[1:]),
-                }
+                header = {"descr": x.dtype.str, "fortran_order": False, "shape": (len(rows), *x.shape[1:])}
                 np.lib.format.write_array_header_1_0(file, header)
-            file.write(features.tobytes())
+            file.write(x.tobytes())
             labels += [] if batch.y is None else [batch.y]
-        file.flush()
-        os.fsync(file.fileno())
-    if labels:
-        np.save(y_path, torch.cat(labels).numpy())
-    partial.replace(x_path)
+        if labels:
+            with storage.replacing(y_path) as partial_labels, partial_labels.open("wb") as label_file:
+                np.save(label_file, torch.cat(labels).numpy())

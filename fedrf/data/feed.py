@@ -1,15 +1,13 @@
-"""A client's batches: which rows train, which are held out, and how they reach the device."""
+"""A client's batches: which rows train, and which are held out."""
 
 import math
 import zlib
 from collections.abc import Iterator
 from itertools import islice
 
-import torch
 from torch import Tensor
 
-from fedrf.data.rows import Batch, Rows
-from fedrf.model.scoring import rows_per_batch
+from fedrf.data.rows import Batch, Rows, rows_per_batch
 
 GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
@@ -69,10 +67,3 @@ class Feed:
         # Multiples of the golden ratio spread evenly, so a file that is sorted by class gives up a fair share of each.
         keep = ((batch.index.double() * GOLDEN_RATIO).frac() >= 1 - self.holdout) == held_out
         return Batch(batch.x[keep], None if batch.y is None else batch.y[keep], batch.index[keep])
-
-
-def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """From pinned memory, a copy to a GPU runs behind the Python that queues the next step."""
-    if tensor.device.type == device.type:
-        return tensor
-    return tensor.pin_memory().to(device, non_blocking=True)

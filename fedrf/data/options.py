@@ -1,8 +1,9 @@
 """How to read a client's files, and the limits on them. This module imports no torch, so that ``--help`` is quick."""
 
 import io
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass
 
+from fedrf.config import Settings, setting
 from fedrf.errors import InputError
 
 MAX_COLUMNS = 100_000
@@ -15,37 +16,20 @@ BLOCK_BYTES = 8 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReadOptions:
+class ReadOptions(Settings):
     """A site's column settings. Every field is a str or a tuple of them."""
 
-    label: str = field(
-        default="", metadata={"help": "column or array of class labels (default: label, labels, class, target or y)"}
+    label: str = setting("", "column or array of class labels (default: label, labels, class, target or y)")
+    ignore: tuple[str, ...] = setting((), "columns or arrays to leave out")
+    categorical: tuple[str, ...] = setting((), "columns to read as categories although they look like numbers")
+    missing: str = setting(
+        "refuse", "stop at a missing value, or fill in the column's mean", choices=("refuse", "mean")
     )
-    ignore: tuple[str, ...] = field(default=(), metadata={"help": "columns or arrays to leave out"})
-    categorical: tuple[str, ...] = field(
-        default=(), metadata={"help": "columns to read as categories although they look like numbers"}
-    )
-    missing: str = field(
-        default="refuse",
-        metadata={"help": "stop at a missing value, or fill in the column's mean", "choices": ("refuse", "mean")},
-    )
-    decimal: str = field(
-        default="auto", metadata={"help": "decimal mark of numbers in text", "choices": ("auto", "point", "comma")}
-    )
-    encoding: str = field(default="utf-8", metadata={"help": "encoding of CSV and TSV files"})
+    decimal: str = setting("auto", "decimal mark of numbers in text", choices=("auto", "point", "comma"))
+    encoding: str = setting("utf-8", "encoding of CSV and TSV files")
 
     def __post_init__(self) -> None:
-        for setting in fields(self):
-            value = getattr(self, setting.name)
-            if isinstance(setting.default, tuple):
-                names = [value] if isinstance(value, str) else value
-                if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
-                    raise InputError(f"{setting.name} must be a list of column names, not {value!r}.")
-                object.__setattr__(self, setting.name, tuple(sorted(set(names))))
-            elif not isinstance(value, str):
-                raise InputError(f"{setting.name} must be text, not {value!r}.")
-            elif value not in setting.metadata.get("choices", [value]):
-                raise InputError(f"{setting.name} must be {' or '.join(setting.metadata['choices'])}, not {value!r}.")
+        super().__post_init__()
         try:
             io.TextIOWrapper(io.BytesIO(), self.encoding)
         except LookupError:

@@ -5,12 +5,10 @@ from collections.abc import Collection, Iterator
 from functools import cached_property
 from pathlib import Path
 
-from fedrf.data.discovery import find_files, kind_of, labels_beside
+from fedrf.data.discovery import find_files, labels_beside
+from fedrf.data.formats import is_image, open_file
 from fedrf.data.formats.arrays import ArrayFile
 from fedrf.data.formats.blocks import Block, DataFile, Selection
-from fedrf.data.formats.delimited import DelimitedFile
-from fedrf.data.formats.parquet import ParquetFile
-from fedrf.data.formats.tables import TableFile
 from fedrf.data.options import ReadOptions
 from fedrf.errors import InputError, listing
 
@@ -42,10 +40,7 @@ class Reader:
     def __init__(self, path: Path, options: ReadOptions) -> None:
         self.path, self.options = path, options
         self.files, self.notes = find_files(path)
-
-    @property
-    def image_files(self) -> bool:
-        return kind_of(self.files[0]) == "image"
+        self.image_files = is_image(self.files[0])
 
     @cached_property
     def first(self) -> DataFile:
@@ -53,19 +48,12 @@ class Reader:
             from fedrf.data.images import ImageFiles  # torchvision takes seconds to import.
 
             return ImageFiles(self.path, self.files)
-        return self._open(self.files[0])
-
-    def _open(self, path: Path) -> DataFile:
-        if kind_of(path) == "array":
-            return ArrayFile(path, self.options)
-        if kind_of(path) == "parquet":
-            return TableFile(ParquetFile(path, self.options), self.options)
-        return TableFile(DelimitedFile(path, self.options.encoding), self.options)
+        return open_file(self.files[0], self.options)
 
     def shards(self) -> Iterator[DataFile]:
         yield self.first
         if not self.image_files:
-            yield from map(self._open, self.files[1:])
+            yield from (open_file(file, self.options) for file in self.files[1:])
 
     def blocks(self, selection: Selection, *, owner: object) -> Iterator[tuple[DataFile, Block]]:
         """Every row, with the file that it comes from. ``owner`` is who wants these columns, for errors."""

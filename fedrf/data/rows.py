@@ -3,17 +3,20 @@
 The loop never assumes that rows fit in memory: it reads a bounded number of batches a round.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset, default_collate
 
+from fedrf.devices import to_device
+
 
 class Batch(NamedTuple):
-    """Some rows of one client, on the CPU.
+    """Some rows of one client. ``x`` is wherever the user keeps it, and the rest is on the CPU.
 
     Attributes:
         x: Unscaled numbers ``(n, columns)``, or ``uint8`` images ``(n, 3, height, width)``. The model scales them.
@@ -26,79 +29,64 @@ class Batch(NamedTuple):
     index: Tensor  # type: ignore[assignment]  # It hides tuple.index, which nothing needs.
 
 
-class Rows(Protocol):
+def rows_per_batch(shape: tuple[int, ...]) -> int:
+    """A batch size for inference that keeps the input to about a million numbers."""
+    return max(32, min(8192, 2**20 // torch.Size(shape).numel()))
+
+
+class Rows(ABC):
     """A client's data set."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def take(self, index: Tensor) -> Batch:
+        """The rows with these numbers."""
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of one sample."""
-
-    def __len__(self) -> int: ...
+        return tuple(self.take(torch.zeros(1, dtype=torch.int64)).x.shape[1:])
 
     def stream(self, batch_size: int, seed: int, position: int = 0) -> Iterator[Batch]:
         """Endless shuffled batches of ``min(batch_size, len(self))`` rows, skipping the first ``position`` batches.
 
-        The batches depend on the arguments alone, so that a resumed run sees what an unbroken one does.
+        The batches depend on the arguments alone, so that a resumed run sees what an unbroken one does. Each pass has
+        its own order, and its ragged end is left out.
         """
+        size = min(batch_size, len(self))
+        per_pass = len(self) // size
+        epoch, first = divmod(position, per_pass)
+        while True:
+            order = torch.from_numpy(np.random.default_rng([seed, epoch]).permutation(len(self)))
+            for batch in range(first, per_pass):
+                yield self.take(order[batch * size : (batch + 1) * size])
+            epoch, first = epoch + 1, 0
 
     def scan(self, batch_size: int) -> Iterator[Batch]:
         """Every row once, in order, in batches of at most ``batch_size``."""
-
-
-def shuffled_indices(length: int, batch_size: int, seed: int, position: int = 0) -> Iterator[Tensor]:
-    """Endless batches of row numbers. Each pass has its own order, and its ragged end is left out."""
-    size = min(batch_size, length)
-    per_pass = length // size
-    epoch, first = divmod(position, per_pass)
-    while True:
-        order = torch.from_numpy(np.random.default_rng([seed, epoch]).permutation(length))
-        for batch in range(first, per_pass):
-            yield order[batch * size : (batch + 1) * size]
-        epoch, first = epoch + 1, 0
-
-
-class IndexedRows:
-    """Rows with random access: a subclass gives ``__len__`` and ``take``."""
-
-    def __len__(self) -> int:
-        raise NotImplementedError
-
-    def take(self, index: Tensor) -> Batch:
-        """The rows with these numbers."""
-        raise NotImplementedError
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self.take(torch.zeros(1, dtype=torch.int64)).x.shape[1:])
-
-    def stream(self, batch_size: int, seed: int, position: int = 0) -> Iterator[Batch]:
-        return map(self.take, shuffled_indices(len(self), batch_size, seed, position))
-
-    def scan(self, batch_size: int) -> Iterator[Batch]:
         for start in range(0, len(self), batch_size):
             yield self.take(torch.arange(start, min(start + batch_size, len(self))))
 
 
-class TensorRows(IndexedRows):
-    """Rows held in tensors, which may be memory-mapped."""
+class TensorRows(Rows):
+    """Rows held in tensors, which may be memory-mapped or on a GPU."""
 
     def __init__(self, x: Tensor, y: Tensor | None = None) -> None:
         if y is not None and y.shape != x.shape[:1]:
             raise ValueError(f"{len(x)} rows need labels of shape ({len(x)},), not {tuple(y.shape)}.")
-        self.x, self.y = x, y
+        self.x, self.y = x, None if y is None else y.cpu()
 
     def __len__(self) -> int:
         return len(self.x)
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self.x.shape[1:])
-
     def take(self, index: Tensor) -> Batch:
-        return Batch(self.x.index_select(0, index), None if self.y is None else self.y[index], index)
+        x = self.x.index_select(0, to_device(index, self.x.device))
+        return Batch(x, None if self.y is None else self.y[index], index)
 
 
-class DatasetRows(IndexedRows):
+class DatasetRows(Rows):
     """Rows of a map-style torch ``Dataset`` whose items are ``x``, ``(x,)`` or ``(x, y)``."""
 
     def __init__(self, dataset: Dataset[Any]) -> None:
@@ -110,24 +98,27 @@ class DatasetRows(IndexedRows):
     def take(self, index: Tensor) -> Batch:
         items = default_collate([self.dataset[row] for row in index.tolist()])
         x, *rest = [items] if isinstance(items, Tensor) else items
-        return Batch(x, rest[0] if rest else None, index)
+        y = rest[0] if rest else None
+        return Batch(x, y.cpu() if isinstance(y, Tensor) else y, index)
 
 
-class Unlabelled:
-    """The same rows with their labels hidden, as the target's client gets them."""
+class Relabelled(Rows):
+    """The same rows with other labels, or with none, as the target's client gets them."""
 
-    def __init__(self, rows: Rows) -> None:
-        self._rows = rows
+    def __init__(self, rows: Rows, labels: Tensor | None) -> None:
+        self._rows, self._labels = rows, labels
 
     def __len__(self) -> int:
         return len(self._rows)
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self._rows.shape
+    def _relabel(self, batch: Batch) -> Batch:
+        return batch._replace(y=None if self._labels is None else self._labels[batch.index])
+
+    def take(self, index: Tensor) -> Batch:
+        return self._relabel(self._rows.take(index))
 
     def stream(self, batch_size: int, seed: int, position: int = 0) -> Iterator[Batch]:
-        return (batch._replace(y=None) for batch in self._rows.stream(batch_size, seed, position))
+        return map(self._relabel, self._rows.stream(batch_size, seed, position))
 
     def scan(self, batch_size: int) -> Iterator[Batch]:
-        return (batch._replace(y=None) for batch in self._rows.scan(batch_size))
+        return map(self._relabel, self._rows.scan(batch_size))

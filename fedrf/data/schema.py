@@ -104,9 +104,9 @@ class Schema:
 
 def merge(descriptions: Mapping[str, Description], image_size: int) -> tuple[Schema, list[str]]:
     """One schema for these clients, and warnings. The columns that most of them have are the right ones."""
-    layouts = {name: frozenset(description.columns or ()) for name, description in descriptions.items()}
-    votes = Counter(layouts.values())
-    first = max(layouts, key=lambda name: votes[layouts[name]])
+    column_sets = {name: frozenset(description.columns or ()) for name, description in descriptions.items()}
+    votes = Counter(column_sets.values())
+    first = max(column_sets, key=lambda name: votes[column_sets[name]])
     reference = descriptions[first]
     named = {pair for description in descriptions.values() for pair in description.named.items()}
     if unknown := sorted(name for name, _ in named if (name, True) not in named):

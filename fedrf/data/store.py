@@ -7,7 +7,6 @@ sorted by label, and a batch costs one read.
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
 from itertools import count
 from pathlib import Path
 from typing import BinaryIO
@@ -17,7 +16,7 @@ import torch
 from torch import Tensor
 
 from fedrf import storage
-from fedrf.data.rows import Batch, IndexedRows
+from fedrf.data.rows import Batch, Rows
 from fedrf.errors import InputError
 
 SMALL_ROWS = 1 << 16
@@ -26,6 +25,7 @@ SMALL_ROWS = 1 << 16
 SHUFFLE_BYTES = 32 << 20
 _PREFETCH_BYTES = 16 << 20
 _INDEX, _SAMPLES, _LABELS = "index.safetensors", "samples.bin", "labels.bin"
+_FORMAT = storage.Format("store")
 
 
 def _read(file: BinaryIO, start: int, rows: np.ndarray) -> np.ndarray:
@@ -71,18 +71,18 @@ def write_store(folder: Path, parts: Iterable[tuple[np.ndarray, np.ndarray]]) ->
             for path in (samples, labels):
                 _shuffle(path, length, max(1, SHUFFLE_BYTES * length // samples.stat().st_size))
     index = {"length": length, "shape": list(x.shape[1:]), "dtype": x.dtype.name}
-    storage.save(folder / _INDEX, "store", index)
+    _FORMAT.save(folder / _INDEX, index)
 
 
 def is_stored(folder: Path) -> bool:
     return all((folder / name).exists() for name in (_INDEX, _SAMPLES, _LABELS))
 
 
-class StoredRows(IndexedRows):
+class StoredRows(Rows):
     """The ``Rows`` in a store. ``expand`` turns stored rows into the model's input. No file is kept open."""
 
     def __init__(self, folder: Path, expand: Callable[[Tensor], Tensor]) -> None:
-        index = storage.load(folder / _INDEX, "store")
+        index = _FORMAT.load(folder / _INDEX)
         self._folder, self._expand = folder, expand
         self._length, self._shape, self._dtype = index["length"], index["shape"], np.dtype(index["dtype"])
         self._row_bytes = math.prod(self._shape) * self._dtype.itemsize
@@ -103,9 +103,8 @@ class StoredRows(IndexedRows):
         """``size`` rows from ``start``, wrapping round at the end."""
         x, y = np.empty((size, *self._shape), self._dtype), np.empty(size, np.int64)
         before_end = min(size, self._length - start)
-        with ExitStack() as stack:
-            for name, rows in ((_SAMPLES, x), (_LABELS, y)):
-                file = stack.enter_context((self._folder / name).open("rb"))
+        for name, rows in ((_SAMPLES, x), (_LABELS, y)):
+            with (self._folder / name).open("rb") as file:
                 _read(file, start, rows[:before_end])
                 if before_end < size:
                     _read(file, 0, rows[before_end:])

@@ -34,7 +34,7 @@ class Survey:
     notes: list[str]
 
 
-class _Tally:
+class _Counts:
     """Rows by name in one column, and a way to find the first row that may hold a missing value."""
 
     def __init__(self) -> None:
@@ -70,8 +70,8 @@ class _Pass:
         self.reader, self.options, self.role = reader, reader.options, labels
         self.columns = reader.first.columns
         self.numbers = sorted(set(self.columns or ()) - texts, key=natural)
-        self.texts = {name: _Tally() for name in sorted(texts, key=natural)}
-        self.labels = _Tally()
+        self.texts = {name: _Counts() for name in sorted(texts, key=natural)}
+        self.labels = _Counts()
         self.moments = Moments.of(np.empty((0, len(self.numbers))))
         self.rows = 0
         self.notes = list(reader.notes)
@@ -96,7 +96,7 @@ class _Pass:
         description = Description(
             rows=sum(labels.values()) if self.role == "required" else self.rows,
             columns=self.columns,
-            categories={name: sorted(set(tally.counts) - {""}) for name, tally in self.texts.items()},
+            categories={name: sorted(set(column.counts) - {""}) for name, column in self.texts.items()},
             classes=sorted(labels) if self.role == "required" else [],
             named={name: name in present for name in self.options.ignore + self.options.categorical},
             empty=[name for name, count in zip(self.numbers, self.moments.present, strict=True) if not count],
@@ -123,9 +123,9 @@ class _Pass:
                     f"{self.reader.path}: {quote(self.reader.first.label)} has more than the limit of {MAX_CLASSES:,} "
                     "classes. Name the column of classes with --label."
                 )
-        for (name, tally), names in zip(self.texts.items(), block.texts, strict=True):
-            tally.add(names, block.where)
-            if len(tally.counts) > MAX_CATEGORIES:
+        for (name, column), names in zip(self.texts.items(), block.texts, strict=True):
+            column.add(names, block.where)
+            if len(column.counts) > MAX_CATEGORIES:
                 self._check_kinds()
                 raise InputError(
                     f"{self.reader.path}, column {quote(name)}: more than the limit of {MAX_CATEGORIES:,} categories. "
@@ -140,20 +140,20 @@ class _Pass:
             self.rising = {place: last for place, last, keep in zip(places, values[-1], still, strict=True) if keep}
 
     def _check_kinds(self) -> None:
-        guessed = {name: tally for name, tally in self.texts.items() if name not in self.options.categorical}
-        if numbers := [name for name, tally in guessed.items() if mostly_numbers(tally.counts) is not False]:
+        guessed = {name: column for name, column in self.texts.items() if name not in self.options.categorical}
+        if numbers := [name for name, column in guessed.items() if mostly_numbers(column.counts) is not False]:
             raise _NumbersAfterAll(*numbers)
 
     def _check_texts(self) -> None:
         self._check_kinds()
-        for name, tally in self.texts.items():
-            if len(tally.counts) >= max(_FEW, 0.9 * self.rows) and name not in self.options.categorical:
+        for name, column in self.texts.items():
+            if len(column.counts) >= max(_FEW, 0.9 * self.rows) and name not in self.options.categorical:
                 raise InputError(
                     f"{self.reader.path}, column {quote(name)}: nearly every row has a text of its own, such as "
-                    f"{quote(next(iter(tally.counts)))}. Leave the column out with --ignore, or pass --categorical."
+                    f"{quote(next(iter(column.counts)))}. Leave the column out with --ignore, or pass --categorical."
                 )
-            if "" in tally.counts:
-                self.notes.append(f"{self.reader.path}: {tally.counts['']:,} rows have no category in {quote(name)}.")
+            if "" in column.counts:
+                self.notes.append(f"{self.reader.path}: {column.counts['']:,} rows have no category in {quote(name)}.")
 
     def _check_numbers(self) -> None:
         filled = self.rows - self.moments.present

@@ -11,12 +11,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fedrf import storage
-from fedrf.data.discovery import CACHE, CHECKPOINT
+from fedrf.devices import choose_device
 from fedrf.engines import ranks
 from fedrf.errors import InputError, explain, quote
-from fedrf.model.network import choose_device
 from fedrf.run.coordinator import Job
+from fedrf.run.folder import CACHE, CHECKPOINT
 from fedrf.run.site import Site
 
 
@@ -24,12 +23,13 @@ def train(job: Job) -> dict[str, Any] | None:
     """This rank's part of the job. Rank 0 returns the result."""
     device = _own_device(job.config.device)
     store = ranks.join(device)
-    share = Share(job, device)
+    sites = {name: job.site(name, str(device)) for name in job.clients}  # A site opens nothing until it is asked.
     if dist.get_rank() > 0:
-        _serve(share)
+        _serve(sites)
+        shutil.rmtree(job.out / CACHE, ignore_errors=True)  # Rank 0 has removed only what its own machine sees.
         result = None
     else:
-        engine = ClusterEngine(share, [job.target, *sorted(job.clients.keys() - {job.target})])
+        engine = ClusterEngine(sites, [job.target, *sorted(job.clients.keys() - {job.target})])
         result = replace(job, resume=job.resume or _has_own_checkpoint(store, job.out)).run(engine)
         engine.stop()
     dist.destroy_process_group()
@@ -59,49 +59,38 @@ def _has_own_checkpoint(store: dist.Store, out: Path) -> bool:
     return not store.check([key]) or store.get(key).decode() != stamp
 
 
-class Share:
-    """The sites of one rank: those that rank 0 has named to it, and no others."""
-
-    def __init__(self, job: Job, device: torch.device) -> None:
-        self.job, self.device = job, device
-        self._sites: dict[str, Site] = {}
-
-    def carry_out(self, action: str, items: Mapping[str, Any]) -> dict[str, Any]:
-        """For each named site: answer a request, ``save`` its state or ``load`` one."""
-        done: dict[str, Any] = {}
-        for name, item in items.items():
-            if name not in self.job.clients:
-                raise InputError(f"It sees no client {quote(name)}. Every machine must have the same data folder.")
-            if name not in self._sites:
-                self._sites[name] = self.job.site(name, str(self.device))
-            site = self._sites[name]
-            if action == "answer":
-                done[name] = ranks.as_tensor(site.answer(item.numpy().tobytes()))
-            elif action == "save":
-                done[name] = site.state_dict()
-            else:
-                site.load_state_dict(item)
-        return done
+def _carry_out(sites: Mapping[str, Site], action: str, items: Mapping[str, Any]) -> dict[str, Any]:
+    """For each named site: answer a request, ``save`` its state or ``load`` one."""
+    done: dict[str, Any] = {}
+    for name, item in items.items():
+        if name not in sites:
+            raise InputError(f"It sees no client {quote(name)}. Every machine must have the same data folder.")
+        if action == "answer":
+            done[name] = ranks.as_tensor(sites[name].answer(item.numpy().tobytes()))
+        elif action == "save":
+            done[name] = sites[name].state_dict()
+        else:
+            sites[name].load_state_dict(item)
+    return done
 
 
-def _serve(share: Share) -> None:
+def _serve(sites: Mapping[str, Site]) -> None:
     """Carry out rank 0's orders until it says stop."""
     # torchrun passes these on to every rank, and rank 0 needs the others for its last checkpoint.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    while (order := _receive(0))["action"] != "stop":
+    while (order := ranks.receive(0))["action"] != "stop":
         try:
-            outcome: dict[str, Any] = {"done": share.carry_out(**order)}
+            outcome: dict[str, Any] = {"done": _carry_out(sites, **order)}
         except (ValueError, OSError) as error:
             outcome = {"error": explain(error)}
-        _send(outcome, 0)
-    shutil.rmtree(share.job.out / CACHE, ignore_errors=True)  # Rank 0 has removed only what its own machine sees.
+        ranks.send(outcome, 0)
 
 
 class ClusterEngine:
-    """Rank 0's way to every site. They are dealt out in turn, so the first, the target, writes its results here."""
+    """Rank 0's way to every site. They are dealt round-robin, so the first, the target, writes its results here."""
 
-    def __init__(self, own: Share, names: Sequence[str]) -> None:
+    def __init__(self, own: Mapping[str, Site], names: Sequence[str]) -> None:
         self.own, self.others = own, range(1, dist.get_world_size())
         self.homes = {name: place % dist.get_world_size() for place, name in enumerate(names)}
 
@@ -118,7 +107,7 @@ class ClusterEngine:
 
     def stop(self) -> None:
         for rank in self.others:
-            _send({"action": "stop"}, rank)
+            ranks.send({"action": "stop"}, rank)
 
     def _spread(self, action: str, items: Mapping[str, Any]) -> dict[str, Any]:
         shares: list[dict[str, Any]] = [{} for _ in range(dist.get_world_size())]
@@ -126,19 +115,11 @@ class ClusterEngine:
             shares[self.homes[name]][name] = item
         busy = [rank for rank in self.others if shares[rank]]
         for rank in busy:
-            _send({"action": action, "items": shares[rank]}, rank)
-        done = self.own.carry_out(action, shares[0])
+            ranks.send({"action": action, "items": shares[rank]}, rank)
+        done = _carry_out(self.own, action, shares[0])
         for rank in busy:
-            outcome = _receive(rank)
+            outcome = ranks.receive(rank)
             if "error" in outcome:
                 raise InputError(f"Rank {rank}: {outcome['error']}")
             done |= outcome["done"]
         return done
-
-
-def _send(content: dict[str, Any], rank: int) -> None:
-    ranks.send(storage.encode("message", content), rank)
-
-
-def _receive(rank: int) -> dict[str, Any]:
-    return storage.decode("message", ranks.receive(rank), f"The message from rank {rank}")

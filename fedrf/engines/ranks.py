@@ -1,11 +1,14 @@
-"""Joining torchrun's ranks, and passing bytes between two of them."""
+"""Joining torchrun's ranks, and passing messages between two of them."""
 
 import uuid
 from datetime import timedelta
 from time import monotonic, sleep
+from typing import Any
 
 import torch
 import torch.distributed as dist
+
+from fedrf.run.control import FORMAT
 
 JOINING = timedelta(minutes=30)
 # A rank may read its files for hours. A dead one is noticed by torchrun, not by this limit.
@@ -54,8 +57,9 @@ def _device() -> torch.device:
     return torch.device("cuda" if dist.get_backend() == "nccl" else "cpu")
 
 
-def send(content: bytes, rank: int) -> None:
+def send(message: dict[str, Any], rank: int) -> None:
     """The length, then the bytes. The ``*_object`` calls would do this too, but by unpickling."""
+    content = FORMAT.encode(message)
     try:
         dist.send(torch.tensor([len(content)], device=_device()), rank)
         dist.send(as_tensor(content).to(_device()), rank)
@@ -63,7 +67,7 @@ def send(content: bytes, rank: int) -> None:
         raise RankLost(f"Rank {dist.get_rank()} lost rank {rank}.") from error
 
 
-def receive(rank: int) -> bytes:
+def receive(rank: int) -> dict[str, Any]:
     length = torch.zeros(1, dtype=torch.int64, device=_device())
     try:
         dist.recv(length, rank)
@@ -71,4 +75,4 @@ def receive(rank: int) -> bytes:
         dist.recv(content, rank)
     except RuntimeError as error:
         raise RankLost(f"Rank {dist.get_rank()} lost rank {rank}.") from error
-    return content.cpu().numpy().tobytes()
+    return FORMAT.decode(content.cpu().numpy().tobytes(), f"The message from rank {rank}")

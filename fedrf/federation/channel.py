@@ -2,12 +2,14 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from fedrf.config import Config
-from fedrf.federation.messages import TRAFFIC_KINDS, BadMessage, Layout, Reply, Request, decode, encode, traffic_of
+from fedrf.federation.codec import Codec
+from fedrf.federation.messages import TRAFFIC_KINDS, BadMessage, Reply, Request, traffic_of
 
 Exchange = Callable[[Mapping[str, bytes]], Mapping[str, bytes]]
 """An engine: it takes a request for each named client and returns the replies that came in time."""
@@ -15,7 +17,22 @@ Exchange = Callable[[Mapping[str, bytes]], Mapping[str, bytes]]
 logger = logging.getLogger("fedrf")
 
 
-class Network:
+def ask_until(
+    ask: Callable[[list[str]], Mapping[str, Any]],
+    names: Sequence[str],
+    attempts: int,
+    enough: Callable[[Collection[str]], bool] = lambda answered: False,
+) -> dict[str, Any]:
+    """Ask those who are silent again, until all or ``enough`` have answered. Replies are in the order of ``names``."""
+    replies: dict[str, Any] = {}
+    for _ in range(attempts):
+        replies |= ask([name for name in names if name not in replies])
+        if len(replies) == len(names) or enough(replies):
+            break
+    return {name: replies[name] for name in names if name in replies}
+
+
+class Channel:
     """Carries one exchange at a time.
 
     Attributes:
@@ -23,8 +40,8 @@ class Network:
         silence: For each client, how many requests in a row reached the engine and got no usable reply.
     """
 
-    def __init__(self, config: Config, fingerprint: str, layout: Layout) -> None:
-        self.config, self.fingerprint, self.layout = config, fingerprint, layout
+    def __init__(self, config: Config, codec: Codec) -> None:
+        self.config, self.codec = config, codec
         self.traffic = Counter(dict.fromkeys(TRAFFIC_KINDS, 0))
         self.silence: Counter[str] = Counter()
 
@@ -44,7 +61,7 @@ class Network:
                 self.traffic[kind] += count * (attempts if resend else 1)
             return resend or attempts == 1
 
-        encoded = {name: encode(requests[name], self.fingerprint) for name in sorted(requests)}
+        encoded = {name: self.codec.encode(requests[name]) for name in sorted(requests)}
         sent = {name: data for name, data in encoded.items() if arrives(requests[name], len(data))}
         answers = exchange(sent) if sent else {}
         replies = {}
@@ -61,7 +78,7 @@ class Network:
                 logger.warning("%s did not answer; going on with those who did.", name)
             return None
         try:
-            reply = decode(Reply, data, self.fingerprint, self.layout)
+            reply = self.codec.decode(Reply, data)
             if reply.serial != serial:
                 raise BadMessage(f"it answers exchange {reply.serial}, and this is exchange {serial}")
         except BadMessage as error:

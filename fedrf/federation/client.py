@@ -1,6 +1,6 @@
 """A client: its own rows, model and optimiser, behind one method that answers messages."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -9,23 +9,23 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedrf.config import Config
 from fedrf.data.feature_cache import cached_features
-from fedrf.data.feed import Feed, to_device
-from fedrf.data.rows import Batch, Rows, Unlabelled
-from fedrf.federation.local import SKETCH_ROWS, Learner
-from fedrf.federation.messages import SMALLEST_GROUP, BadMessage, Reply, Request, decode, encode, part_of
+from fedrf.data.feed import Feed
+from fedrf.data.rows import Batch, Relabelled, Rows
+from fedrf.devices import choose_device, to_device
+from fedrf.federation.codec import Codec
+from fedrf.federation.local import Local
+from fedrf.federation.messages import SMALLEST_GROUP, Action, BadMessage, Reply, Request, part_of
+from fedrf.federation.method import Method, Round
 from fedrf.federation.schedule import Schedule
-from fedrf.federation.sketches import Sketches, num_groups, sketch_groups
-from fedrf.federation.spec import message_layout
+from fedrf.federation.sketches import SKETCH_ROWS, Sketches, num_groups, sketch_groups
 from fedrf.federation.task import Task
-from fedrf.model.network import build_model, choose_device, random_features
+from fedrf.model.network import build_model
 from fedrf.model.scaling import Scaler, moments_of
-from fedrf.model.scoring import add_to_tally, empty_tally
+from fedrf.model.scoring import View, add_to_tally, empty_tally
 
-DESCRIBED_ROWS = 65536
-DESCRIBED_NUMBERS = 2**23
-HELD_OUT_SEARCH = 2**18
+MOMENT_ROWS, MOMENT_NUMBERS = 65536, 2**23  # The moments are taken from a sample within both limits.
+HELD_OUT_SEARCH = 2**18  # Held-out rows are scored among at most this many.
 
 
 class Client:
@@ -35,7 +35,7 @@ class Client:
         name: This client's name in ``task``.
         rows: Its samples. The target's labels, if any, are hidden at once.
         task: What the sites agreed on.
-        config: The run's settings.
+        method: The run's method, with its settings.
         extractor: The user's own network, which is copied.
         cache: A folder for a frozen backbone's features. Name another when the images change.
 
@@ -48,7 +48,7 @@ class Client:
         name: str,
         rows: Rows,
         task: Task,
-        config: Config,
+        method: Method,
         *,
         extractor: nn.Module | None = None,
         cache: Path | None = None,
@@ -57,41 +57,45 @@ class Client:
             raise ValueError(f"{name} has no rows.")
         if tuple(rows.shape) != task.shape:
             raise ValueError(f"{name} has samples of shape {tuple(rows.shape)}, but the others have {task.shape}.")
-        self.name, self.task, self.config, self.schedule = name, task, config, Schedule(config)
-        self.is_target = name == task.target
-        self.device = choose_device(config.device)
-        self.model = build_model(task.shape, task.num_classes, config, extractor=extractor).to(self.device)
-        self.random = random_features(config).to(self.device)
-        self.fingerprint = task.fingerprint(config, self.random.fingerprint)
-        self.layout = message_layout(self.model, config)
-        rows = Unlabelled(rows) if self.is_target else rows
+        self.name, self.task, self.method, self.schedule = name, task, method, Schedule(method)
+        self.config = config = method.config
+        self.is_target, self.device = name == task.target, choose_device(config.device)
+        model = build_model(task.shape, task.num_classes, config, method.projection, extractor=extractor)
+        self.model = model.to(self.device)
+        self.codec = Codec(task, method, self.model)
+        rows = Relabelled(rows, None) if self.is_target else rows
         if self.model.frozen is not None:
             label = f"{name} {config.backbone} {config.finetune} {self.is_target}"
             rows = cached_features(rows, self.model.frozen, label, cache, self.device)
         holdout = 0 if self.is_target else config.holdout
         self.feed = Feed(rows, name, task.num_classes, config.batch_size, holdout, config.seed)
-        self.learner = Learner(self.model, self.feed, self.random, config, len(task.sources), self.is_target)
+        self.local = Local(self.model, self.feed, config, len(task.sources), self.is_target)
         self.versions: dict[str, int] = {}
         self.received: dict[str, Tensor] = {}
         self.unadapted: dict[str, Tensor] = {}
 
     def answer(self, request: bytes) -> bytes:
         """``handle``, in bytes. A request that fails its checks raises ``BadMessage`` and changes nothing."""
-        return encode(self.handle(decode(Request, request, self.fingerprint, self.layout)), self.fingerprint)
+        return self.codec.encode(self.handle(self.codec.decode(Request, request)))
 
     def handle(self, request: Request) -> Reply:
         """Take the averages that the request brings, then do what it asks."""
-        actions = {"describe": self._describe, "train": self._train, "survey": self._survey, "conclude": self._conclude}
+        actions = {
+            Action.MOMENTS: self._moments,
+            Action.TRAIN: self._train,
+            Action.SKETCH: self._sketch_and_sums,
+            Action.CONCLUDE: self._conclude,
+        }
         if request.action not in actions:
             raise BadMessage(f"it asks for {request.action!r}, which is no action")
         self._take(request)
-        if self.versions != request.versions and request.action != "describe":
+        if self.versions != request.versions and request.action != Action.MOMENTS:
             # This client has lost its state. Its versions tell the server what to send next time.
             return Reply(serial=request.serial, versions=dict(self.versions), rows=torch.tensor(0))
-        if self.is_target and request.action in ("survey", "train") and not self.unadapted:
+        if self.is_target and request.action in (Action.SKETCH, Action.TRAIN) and not self.unadapted:
             self.unadapted = {key: value.clone() for key, value in self.model.weights().items()}
         with self._own_randomness():
-            found = actions[request.action](request)
+            found = actions[Action(request.action)](request)
         return Reply(serial=request.serial, versions=dict(self.versions), rows=torch.tensor(len(self.feed)), **found)
 
     def _take(self, request: Request) -> None:
@@ -102,54 +106,63 @@ class Client:
         new = {part for part in map(part_of, request.weights) if request.versions.get(part) != self.versions.get(part)}
         unheard = {part for part in new if request.merged.get(part) != self.versions.get(part)}
         weights = {key: value.to(self.device) for key, value in request.weights.items() if part_of(key) in new}
-        for key, parameter in self.learner.optimizer.parameters.items():
+        for key, parameter in self.local.optimizer.parameters.items():
             if key in weights:
                 start, self.received[key] = self.received.get(key), weights[key]
-                if start is not None and part_of(key) in unheard and request.action == "train":
+                if start is not None and part_of(key) in unheard and request.action == Action.TRAIN:
                     weights[key] = weights[key] + (parameter.detach() - start)
         self.model.load_state_dict(weights, strict=False)
         self.versions |= {part: request.versions.get(part, 0) for part in sorted(new)}
 
-    def _describe(self, request: Request) -> dict[str, Any]:
-        if self.is_target or not isinstance(self.model.scaler, Scaler):
+    def _moments(self, request: Request) -> dict[str, Any]:
+        if self.is_target:
+            return {"weights": self.method.announce(self.local)}
+        if not isinstance(self.model.scaler, Scaler):
             return {}
-        limit = min(DESCRIBED_ROWS, max(1024, DESCRIBED_NUMBERS // self.feed.rows.shape[0]))
+        limit = min(MOMENT_ROWS, max(1024, MOMENT_NUMBERS // self.feed.rows.shape[0]))
         x = torch.cat([batch.x for batch in self.feed.sample(limit)])
         return {"moments": moments_of(x)} if len(x) >= SMALLEST_GROUP else {}
 
     def _train(self, request: Request) -> dict[str, Any]:
-        peer = None if request.sketch is None or request.counts is None else Sketches(request.sketch, request.counts)
         # A deep network needs every step. A linear one would only fit its own rows more closely.
         eager = self.model.from_scratch and not self.is_target
         steps = self.schedule.steps(request.round, self.feed.position, eager=eager)
-        loss, seen = self.learner.train(peer, self.schedule.learning_rate(request.round), steps)
-        found = self._sketch(seen) if self.schedule.adapts(request.round) else {}
+        learning_rate, found = self.schedule.learning_rate(request.round), {}
+        if self.schedule.adapts(request.round):
+            peer = (
+                None if request.sketch is None or request.counts is None else Sketches(request.sketch, request.counts)
+            )
+            loss, seen = self.method.adapt(self.local, Round(steps, learning_rate, peer, request.source_sums))
+            found = self._sketch(seen)
+        else:
+            loss = self.local.supervised(steps, learning_rate).loss
         return found | {"weights": self.model.weights(p for p in request.wanted if p in self.versions), "loss": loss}
 
-    def _survey(self, request: Request) -> dict[str, Any]:
-        with torch.no_grad():
-            return self._sketch(
-                [batch._replace(x=self.learner.embed(batch.x)) for batch in self.feed.sample(SKETCH_ROWS)]
-            )
+    def _sketch_and_sums(self, request: Request) -> dict[str, Any]:
+        sends_sums = not self.is_target and len(self.feed) >= SMALLEST_GROUP
+        return self._sketch(self._features()) | {"sums": self.method.sums(self.local) if sends_sums else None}
 
-    @torch.no_grad()
     def _conclude(self, request: Request) -> dict[str, Any]:
-        found = {} if self.config.method == "source-only" else self._survey(request)
+        found = self.method.conclude(self.local) if self.is_target else {}
+        if self.method.adapts:
+            found |= self._sketch(self._features())
         if self.is_target and self.unadapted:
             before, after = self.before_and_after()
-            found["mix"] = self.learner.memory.get("mix")
-            assert before.y is not None
-            assert after.y is not None
-            found["changed"] = (before.y != after.y).float().mean()
+            found["changed"] = (before.predicted != after.predicted).float().mean()
         if not self.is_target and self.config.holdout:
             found["tally"] = empty_tally(self.task.num_classes)
-            for batch in self.feed.sample(HELD_OUT_SEARCH, held_out=True):
-                add_to_tally(
-                    found["tally"], self.model.classify(self.learner.embed(batch.x)).cpu(), self.feed.labels(batch)
-                )
+            with torch.no_grad():
+                for batch in self.feed.sample(HELD_OUT_SEARCH, held_out=True):
+                    logits = self.model.classify(self.local.embed(batch.x))
+                    add_to_tally(found["tally"], logits.cpu(), self.feed.labels(batch))
         return found
 
-    def _sketch(self, batches: list[Batch]) -> dict[str, Any]:
+    @torch.no_grad()
+    def _features(self) -> list[Batch]:
+        """A sample of the client's rows, with their features in place of ``x``."""
+        return [batch._replace(x=self.local.embed(batch.x)) for batch in self.feed.sample(SKETCH_ROWS)]
+
+    def _sketch(self, batches: Sequence[Batch]) -> dict[str, Any]:
         """The sketch of these batches of features. A row that occurs twice counts once, with its first features."""
         if not batches:
             return {}
@@ -157,18 +170,17 @@ class Client:
         first = torch.from_numpy(np.unique(index.numpy(), return_index=True)[1])
         features = torch.cat([batch.x for batch in batches])[to_device(first, self.device)]
         labels = None if self.is_target else torch.cat([self.feed.labels(batch) for batch in batches])[first]
-        sketches = sketch_groups(self.random, features, labels, num_groups(self.config, self.task.num_classes))
+        groups = num_groups(self.task.num_classes, self.method.sketches_by_class)
+        sketches = sketch_groups(self.local.random_features, features, labels, groups)
         return sketches._asdict() if sketches else {}
 
     @torch.no_grad()
-    def before_and_after(self) -> tuple[Batch, Batch]:
-        """The target's features (``x``) and predicted classes (``y``) without and with adaptation, on a sample."""
+    def before_and_after(self) -> tuple[View, View]:
+        """A sample of the target's rows without and with adaptation."""
 
-        def look() -> Batch:
-            batches = list(self.feed.sample(SKETCH_ROWS))
-            features = torch.cat([self.learner.embed(batch.x) for batch in batches])
-            predicted = self.model.classify(features).argmax(1)
-            return Batch(features.cpu(), predicted.cpu(), torch.cat([batch.index for batch in batches]))
+        def look() -> View:
+            features = torch.cat([batch.x for batch in self._features()])
+            return View(features.cpu(), self.model.classify(features).argmax(1).cpu())
 
         adapted = {key: value.clone() for key, value in self.model.weights().items()}
         self.model.load_state_dict(self.unadapted, strict=False)
@@ -190,14 +202,10 @@ class Client:
 
     def state_dict(self) -> dict[str, Any]:
         """A flat mapping of names to CPU tensors or JSON values. It shares no storage with the client."""
-        tensors = {f"model.{key}": value for key, value in self.model.weights().items()}
-        tensors |= {f"received.{key}": value for key, value in self.received.items()}
-        tensors |= {f"unadapted.{key}": value for key, value in self.unadapted.items()}
-        tensors |= {f"adam.{key}": value for key, value in self.learner.optimizer.state.items()}
-        tensors |= {f"memory.{key}": value for key, value in self.learner.memory.items()}
-        state = {
-            key: value.to("cpu", copy=True, memory_format=torch.contiguous_format) for key, value in tensors.items()
-        }
+        groups = {"model": self.model.weights(), "received": self.received, "unadapted": self.unadapted}
+        groups |= {"adam": self.local.optimizer.state, "memory": self.local.memory}
+        tensors = {f"{group}.{key}": value for group, each in groups.items() for key, value in each.items()}
+        state = {key: value.to("cpu", copy=True).contiguous() for key, value in tensors.items()}
         return state | {"position": self.feed.position, "versions": dict(self.versions)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -206,7 +214,7 @@ class Client:
             return {key: value.to(self.device, copy=True) for key, value in found.items()}
 
         self.model.load_state_dict(under("model."), strict=False)
-        self.learner.optimizer.load(under("adam."))
-        self.received, self.unadapted, self.learner.memory = under("received."), under("unadapted."), under("memory.")
+        self.local.optimizer.load(under("adam."))
+        self.received, self.unadapted, self.local.memory = under("received."), under("unadapted."), under("memory.")
         self.versions = dict(state["versions"])
         self.feed.seek(state["position"])

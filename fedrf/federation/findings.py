@@ -11,13 +11,20 @@ from fedrf.federation.server import Server
 from fedrf.federation.sketches import pool
 from fedrf.model.scoring import scores_of
 
-LARGE_CHANGE = 0.25  # Share of the target's predictions.
+LARGE_CHANGE = 0.25  # A warning says when adaptation changes more than this share of the target's predictions.
 MOST_CLIENTS_COMPARED = 32  # A table of all pairs grows with the square, and a larger one is unreadable.
 
 logger = logging.getLogger("fedrf")
 
 
 def at_start(server: Server, replies: Mapping[str, Reply]) -> dict[str, Any]:
+    method = server.method
+    if server.config.protocol == "III" and "classifier" not in method.averaged(server.model, is_target=False):
+        logger.warning(
+            "Under %s, protocol III is the same as II: it spaces out the averages of the classifier while the "
+            "clients align, and this method has none. classifier-interval has no effect.",
+            server.config.method,
+        )
     return {
         "rows": {name: int(reply.rows) for name, reply in replies.items()},
         "distances": {},
@@ -26,15 +33,15 @@ def at_start(server: Server, replies: Mapping[str, Reply]) -> dict[str, Any]:
     }
 
 
-def after_warmup(server: Server, replies: Mapping[str, Reply]) -> dict[str, Any]:
+def after_warmup(server: Server) -> dict[str, Any]:
     """Distances while all clients still share one model, so that they compare the data alone."""
     found: dict[str, Any] = {"distances_before": server.distances()}
     names = sorted(server.sketches, key=lambda name: (name != server.task.target, name))[:MOST_CLIENTS_COMPARED]
     if names:
         wholes = torch.stack([server.sketches[name].whole() for name in names]).double()
         found["pairwise_distances"] = {"clients": names, "mmd": (wholes - wholes[:, None]).square().sum(2).tolist()}
-    sources = [server.sketches[name] for name in server.task.sources if name in server.sketches]
-    if server.config.method == "fedrf-plus" and sources and (counts := pool(sources).counts[:-1]).all():
+    sources = pool(server.source_sketches())
+    if server.method.sketches_by_class and sources and (counts := sources.counts[:-1]).all():
         found["source_mix"] = (counts.double() / counts.sum()).tolist()
     return found
 
@@ -49,7 +56,7 @@ def at_end(server: Server, replies: Mapping[str, Reply]) -> dict[str, Any]:
             f"Adaptation changed {changed:.0%} of the target's predictions. That may be a large gain or a large "
             "loss: label a few rows, and compare with source-only."
         )
-    if server.config.method != "source-only" and not server.findings["distances_before"]:
+    if server.method.adapts and not server.findings["distances_before"]:
         warnings.append(
             f"The target, or every source, has fewer than {SMALLEST_GROUP} rows to sketch, so their distance is "
             "unknown and adaptation had little or nothing to go on."

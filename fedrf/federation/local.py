@@ -1,93 +1,88 @@
-"""A client's local steps: the loss of each method, and nothing about messages."""
+"""A client's local steps. They know nothing of messages, and get their loss from the method."""
 
 from collections import deque
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-import fedrf_kernels as fk
 from fedrf.config import Config
-from fedrf.data.feed import Feed, to_device
+from fedrf.data.feed import Feed
 from fedrf.data.rows import Batch
+from fedrf.devices import has_fast_bfloat16, to_device
 from fedrf.federation.optimizer import Adam
-from fedrf.federation.sketches import Sketches
-from fedrf.methods.plus import make_plan, restandardise
+from fedrf.federation.sketches import SKETCH_ROWS, random_features
 from fedrf.model.backbones import Jitter
-from fedrf.model.network import Model, Projection
+from fedrf.model.network import Model
 from fedrf.model.scaling import Scaler
 
-SKETCH_ROWS = 4096  # More would shrink a sketch's sampling error far below that of its random features.
-PLANNED_NUMBERS = 2**26  # The target's pseudo-labelled sample stays in memory, so large samples get fewer rows.
-STEPS_PER_PLAN = 30
+SAMPLE_NUMBERS = 2**26  # The sample stays in memory, so it has fewer rows if they are large.
 LABEL_SMOOTHING = 0.1
-GENTLE_PACE = 1 / 3  # Of the learning rate, for an extractor that starts from meaningful features.
-IMITATION_JITTER = 0.2  # A network learns from its own labels only if it sees harder images than those it labelled.
+GENTLE_PACE = 1 / 3  # An extractor that starts from meaningful features gets this share of the learning rate.
 
 
-class Learner:
-    """Trains one model on one client's rows. No step waits for the device.
+class Progress(NamedTuple):
+    """A round's mean loss, and the features of its last batches, newest first, for the client's next sketch."""
+
+    loss: Tensor | None = None
+    seen: Sequence[Batch] = ()
+
+
+class Local:
+    """One client's model, rows and optimiser. No step waits for the device.
 
     Attributes:
-        memory: What is worked out once and then kept: a source's ``prior``, or the target's ``Plan``.
+        memory: Tensors that are worked out once and then kept, in checkpoints too.
     """
 
-    def __init__(
-        self, model: Model, feed: Feed, random: fk.RandomFeatures, config: Config, num_sources: int, is_target: bool
-    ) -> None:
-        self.model, self.feed, self.random, self.config, self.is_target = model, feed, random, config, is_target
-        self.device = model.classifier.weight.device
+    def __init__(self, model: Model, feed: Feed, config: Config, num_sources: int, is_target: bool) -> None:
+        self.model, self.feed, self.is_target, self.device = model, feed, is_target, model.device
+        self.random_features = random_features(config).to(self.device)
         # bfloat16 has float32's range, so it needs no loss scaling, whose checks would stall every step.
-        self.mixed_precision = self.device.type == "cuda" and torch.cuda.get_device_capability(self.device)[0] >= 8
+        self.mixed_precision = has_fast_bfloat16(self.device)
         scaler = model.scaler
         self.noise = scaler.noise_for(len(feed) * num_sources) if isinstance(scaler, Scaler | Jitter) else 0.0
+        self.pace = 1.0 if model.from_scratch else GENTLE_PACE
         self.optimizer = Adam(model)
         self.memory: dict[str, Tensor] = {}
-        self._sample: Tensor | None = None
 
-    def train(self, peer: Sketches | None, learning_rate: float, steps: int) -> tuple[Tensor | None, list[Batch]]:
-        """One round's steps. Returns their mean loss, and the last batches' features, newest first, for a sketch."""
-        follows_plan = self.is_target and self.config.method == "fedrf-plus"
-        if follows_plan:
-            goal = self._planned_goal(peer)
-        else:
-            goal = None if peer is None else to_device(peer.whole(), self.device)
-        if not self.model.from_scratch:
-            # Under FedRF-Adapt such an extractor is no longer averaged, and must not stray from the others.
-            learning_rate *= GENTLE_PACE ** (2 if self.config.method == "fedrf-adapt" and goal is not None else 1)
-        elif follows_plan:
-            learning_rate *= GENTLE_PACE
+    def steps(
+        self, loss: Callable[..., Tensor] | None, count: int, learning_rate: float, *, training: bool = True
+    ) -> Progress:
+        """Descend on ``loss(features, labels)``. Without a loss, the batches are only read for the next sketch."""
         losses = []
-        seen: deque[Batch] = deque(maxlen=max(1, SKETCH_ROWS // self.config.batch_size))
-        for _ in range(steps):
+        seen: deque[Batch] = deque(maxlen=max(1, SKETCH_ROWS // self.feed.batch_size))
+        for _ in range(count):
             batch = self.feed.next()
             if len(batch.x) == 0:
                 continue
-            # Batch norm cannot learn from one row, and a plan has already settled its statistics.
-            if (training := len(batch.x) > 1 and not follows_plan) != self.model.training:
-                self.model.train(training)
-            features = self.embed(batch.x, 0.0 if follows_plan else self.noise)
+            if (mode := training and len(batch.x) > 1) != self.model.training:  # Batch norm cannot learn from one row.
+                self.model.train(mode)
+            features = self.embed(batch.x, self.noise if training else 0.0)
             seen.appendleft(batch._replace(x=features.detach()))
-            terms = [] if goal is None else [self.config.mmd_weight * self._rf_mmd(features, goal)]
-            if not self.is_target:
-                terms.append(self.cross_entropy(features, self.feed.labels(batch)))
-            elif "labels" in self.memory:
-                terms.append(self._imitation())
-            if terms:
-                losses.append(self.optimizer.step(torch.stack(terms).sum(), learning_rate))
+            if loss is not None:
+                labels = None if self.is_target else self.feed.labels(batch)
+                losses.append(self.optimizer.step(loss(features, labels), learning_rate))
         self.model.eval()
-        return (torch.stack(losses).mean() if losses else None), list(seen)
+        return Progress(torch.stack(losses).mean() if losses else None, list(seen))
+
+    def supervised(self, count: int, learning_rate: float) -> Progress:
+        """Steps on the labels alone, as in the warm-up."""
+        return self.steps(None if self.is_target else self.cross_entropy, count, learning_rate * self.pace)
 
     def embed(self, x: Tensor, noise: float = 0.0) -> Tensor:
         """Unit-norm features, in float32 on the device."""
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.mixed_precision):
             return self.model.embed(to_device(x, self.device), noise)
 
-    def _rf_mmd(self, features: Tensor, goal: Tensor) -> Tensor:
-        """‖Σℓ − goal‖² by the fused op. FedRF-TCA measures it after its projection P, and trains P alone."""
-        if isinstance(self.model.projection, Projection):
-            return self.model.projection.linear(self.random.sketch(features.detach()) - goal).square().sum()
-        return (self.random.sketch(features) - goal).square().sum()
+    @cached_property
+    def sample(self) -> Tensor:
+        """A bounded number of the client's rows, on the device."""
+        limit = min(SKETCH_ROWS, max(64, SAMPLE_NUMBERS // torch.Size(self.feed.rows.shape).numel()))
+        return torch.cat([batch.x for batch in self.feed.sample(limit)]).to(self.device)
 
     def cross_entropy(self, features: Tensor, labels: Tensor) -> Tensor:
         """The client's own class shares are added to the logits, so the model need not learn them.
@@ -104,30 +99,3 @@ class Learner:
         # Smoothing towards the prior, unlike towards equal shares, leaves the boundary of a rare class in place.
         smoothed = -(log_probabilities @ prior).mean()
         return F.nll_loss(log_probabilities, to_device(labels, self.device)).lerp(smoothed, LABEL_SMOOTHING)
-
-    def _planned_goal(self, sources: Sketches | None) -> Tensor | None:
-        """Plans once. On images it plans again and again, since their neighbours improve as the network learns."""
-        on_images = len(self.feed.rows.shape) == 3
-        due = not self.memory or (on_images and self.feed.position >= int(self.memory["position"]) + STEPS_PER_PLAN)
-        if due and sources is not None:
-            sample = list(self._planned_rows().split(256))
-            if not self.memory:
-                restandardise(self.model, sample)
-            plan = make_plan(self.model, sample, sources, self.random)
-            self.memory = {name: value.to(self.device) for name, value in plan._asdict().items()}
-            self.memory["position"] = torch.tensor(self.feed.position)
-        return self.memory.get("goal")
-
-    def _planned_rows(self) -> Tensor:
-        if self._sample is None:
-            limit = min(SKETCH_ROWS, max(64, PLANNED_NUMBERS // torch.Size(self.feed.rows.shape).numel()))
-            self._sample = torch.cat([batch.x for batch in self.feed.sample(limit)]).to(self.device)
-        return self._sample
-
-    def _imitation(self) -> Tensor:
-        """Cross-entropy against the plan's pseudo-labels, on a batch of their rows."""
-        rows = self._planned_rows()
-        chosen = torch.randperm(len(rows), device=self.device)[: self.config.batch_size]
-        noise = IMITATION_JITTER if isinstance(self.model.scaler, Jitter) else self.noise
-        logits = self.model.classify(self.embed(rows[chosen], noise))
-        return F.cross_entropy(logits + self.memory["offsets"], self.memory["labels"][chosen])

@@ -1,6 +1,6 @@
 """Making, pooling and comparing the sketches that clients send."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -10,6 +10,9 @@ from torch.nn import functional as F
 import fedrf_kernels as fk
 from fedrf.config import Config
 from fedrf.federation.messages import SMALLEST_GROUP
+
+BANDWIDTH = 1.0  # Features lie on the unit sphere, so one σ suits all data.
+SKETCH_ROWS = 4096  # More would shrink a sketch's sampling error far below that of its random features.
 
 
 class Sketches(NamedTuple):
@@ -23,9 +26,15 @@ class Sketches(NamedTuple):
         return (self.counts / self.counts.sum()).to(self.sketch) @ self.sketch
 
 
-def num_groups(config: Config, num_classes: int) -> int:
-    """``fedrf-plus`` sketches each class, and in a last group the rows that have no class or too small a one."""
-    return num_classes + 1 if config.method == "fedrf-plus" else 1
+def random_features(config: Config) -> fk.RandomFeatures:
+    """The frequencies that all sites of a run share."""
+    size = config.num_frequencies
+    return fk.RandomFeatures(config.feature_dim, bandwidth=BANDWIDTH, num_frequencies=size, seed=config.seed)
+
+
+def num_groups(num_classes: int, by_class: bool) -> int:
+    """Sketches by class have a last group for the rows that have no class, or too small a one."""
+    return num_classes + 1 if by_class else 1
 
 
 def sketch_groups(random: fk.RandomFeatures, features: Tensor, labels: Tensor | None, groups: int) -> Sketches | None:
@@ -45,8 +54,10 @@ def sketch_groups(random: fk.RandomFeatures, features: Tensor, labels: Tensor | 
     return Sketches(random.sketch(features, weights).cpu(), counts)
 
 
-def pool(sketches: Sequence[Sketches]) -> Sketches:
-    """Each group's sketch over the rows of several clients."""
+def pool(by_client: Mapping[str, Sketches]) -> Sketches | None:
+    """Each group's sketch over several clients' rows. It gives the target the gradient of the slides' sum over them."""
+    if not (sketches := list(by_client.values())):
+        return None
     counts = torch.stack([each.counts for each in sketches]).sum(0)
     total = torch.zeros_like(sketches[0].sketch, dtype=torch.float64)
     for each in sketches:

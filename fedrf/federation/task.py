@@ -1,10 +1,6 @@
 """What all sites agree on before training starts."""
 
-import hashlib
-import json
-from dataclasses import asdict, dataclass
-
-from fedrf.config import Config
+from dataclasses import dataclass
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,9 +28,3 @@ class Task:
             raise ValueError(f"{self.target!r} cannot be both a source and the target.")
         if self.num_classes < 2:
             raise ValueError(f"Training needs at least two classes, but the sources have {self.num_classes}.")
-
-    def fingerprint(self, config: Config, frequencies: str) -> str:
-        """A digest that two sites share only if their settings, shapes and frequencies agree."""
-        settings = asdict(config) | {"device": None}  # Each site picks its own device.
-        agreed = [self.shape, self.num_classes, self.target, settings, frequencies]
-        return hashlib.sha256(json.dumps(agreed, sort_keys=True).encode()).hexdigest()[:16]

@@ -1,1 +1,21 @@
-"""Methods."""
+"""The methods of adaptation, one file or folder each. This table is all that knows their names."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from fedrf.config import Config
+    from fedrf.federation.method import Method
+
+# They are imported on first use, since the command line lists them without loading torch.
+METHODS = {
+    "fedrf-plus": "plus.FedRFPlus",
+    "fedrf-adapt": "adapt.FedRFAdapt",
+    "fedrf-tca": "tca.FedRFTCA",
+    "source-only": "source_only.SourceOnly",
+}
+
+
+def method_of(config: "Config") -> "Method":
+    module, _, name = METHODS[config.method].partition(".")
+    return getattr(import_module(f"{__name__}.{module}"), name)(config)

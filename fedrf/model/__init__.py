@@ -3,4 +3,4 @@
 from fedrf import _forward
 
 # A model that was saved whole with torch.save may look for these classes here.
-__getattr__ = _forward(Model="model.network", Projection="model.network")
+__getattr__ = _forward(Model="model.network", Projection="methods.tca")

@@ -47,7 +47,7 @@ class Contrast(nn.Module):
 
 
 class Jitter(nn.Module):
-    """Noise for images that a network learns from scratch: a random shift, zoom, turn and shear of each."""
+    """Noise for images that a network learns from scratch: a random shift, zoom, rotation and shear of each."""
 
     def forward(self, images: Tensor, noise: float = 0.0) -> Tensor:
         """``noise`` is the most by which an entry of the affine map differs from the identity's."""

@@ -1,33 +1,18 @@
 """A client's network: frozen backbone → scaler → extractor → unit-norm features → classifier."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-import fedrf_kernels as fk
 from fedrf.config import Config
 from fedrf.model.backbones import Backbone, build_backbone
 from fedrf.model.scaling import WIDE, Scaler
 
 PARTS = ("scaler", "extractor", "projection", "classifier")  # What can be sent. The frozen backbone never is.
-BANDWIDTH = 1.0  # Features lie on the unit sphere, so one σ suits all data.
 LOGIT_SCALE = 8.0  # Unit-norm features would otherwise need large weights for confident predictions.
-
-
-class Projection(nn.Module):
-    """FedRF-TCA's layer: random features, a learned bias-free projection P, and unit length."""
-
-    def __init__(self, config: Config) -> None:
-        super().__init__()
-        # In a tuple, so that Ω stays out of the state: every site draws it from the seed.
-        self._features = (random_features(config),)
-        self.linear = nn.Linear(2 * config.num_frequencies, config.feature_dim, bias=False)
-
-    def forward(self, features: Tensor) -> Tensor:
-        return F.normalize(self.linear(self._features[0].to(features.device).transform(features)), dim=1)
 
 
 class Model(nn.Module):
@@ -37,7 +22,9 @@ class Model(nn.Module):
         from_scratch: Whether the extractor is deep and untrained. Such extractors drift apart unless averaged.
     """
 
-    def __init__(self, sample: Tensor, num_classes: int, config: Config, backbone: Backbone) -> None:
+    def __init__(
+        self, sample: Tensor, num_classes: int, config: Config, backbone: Backbone, projection: Callable[[], nn.Module]
+    ) -> None:
         super().__init__()
         self.frozen = None if backbone.frozen is None else backbone.frozen.eval().requires_grad_(False)
         with torch.no_grad():
@@ -52,8 +39,12 @@ class Model(nn.Module):
         else:
             hidden = config.feature_dim
             self.extractor = nn.Sequential(nn.Linear(width, hidden), nn.ReLU(), nn.Linear(hidden, config.feature_dim))
-        self.projection = Projection(config) if config.method == "fedrf-tca" else nn.Identity()
+        self.projection = projection()
         self.classifier = nn.Linear(config.feature_dim, num_classes)
+
+    @property
+    def device(self) -> torch.device:
+        return self.classifier.weight.device
 
     def train(self, mode: bool = True) -> "Model":
         super().train(mode)
@@ -87,17 +78,11 @@ class Model(nn.Module):
         }
 
 
-def random_features(config: Config) -> fk.RandomFeatures:
-    """The frequencies that all sites of a run share."""
-    return fk.RandomFeatures(
-        config.feature_dim, bandwidth=BANDWIDTH, num_frequencies=config.num_frequencies, seed=config.seed
-    )
-
-
 def build_model(
     shape: tuple[int, ...],
     num_classes: int,
     config: Config,
+    projection: Callable[[], nn.Module] = nn.Identity,
     *,
     extractor: nn.Module | None = None,
     pretrained: bool = True,
@@ -108,6 +93,7 @@ def build_model(
         shape: The shape of one sample.
         num_classes: The number of logits.
         config: The run's settings.
+        projection: Makes the method's layer between the features and the classifier.
         extractor: The user's own network, which is copied and gets the samples as they are.
         pretrained: Whether to fetch a backbone's weights. Pass False when a saved state will be loaded.
     """
@@ -124,16 +110,4 @@ def build_model(
         # A sample only serves to learn the network's width. One that starts with an embedding needs whole numbers.
         first = next((each for each in (extractor or nn.Identity()).modules() if list(each.parameters(False))), None)
         dtype = torch.int64 if isinstance(first, nn.Embedding | nn.EmbeddingBag) else torch.float32
-        return Model(torch.zeros(2, *shape, dtype=dtype), num_classes, config, backbone).eval()
-
-
-def choose_device(name: str) -> torch.device:
-    """The device that a setting names, if this machine has it."""
-    if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    kind, _, number = name.partition(":")
-    if name != "cpu" and not (kind == "cuda" and (name == kind or number.isdecimal())):
-        raise ValueError(f"device must be auto, cpu, cuda or cuda:N, not {name!r}.")
-    if kind == "cuda" and int(number or 0) >= torch.cuda.device_count():
-        raise ValueError(f"device is {name!r}, but this machine has {torch.cuda.device_count()} CUDA devices.")
-    return torch.device(name)
+        return Model(torch.zeros(2, *shape, dtype=dtype), num_classes, config, backbone, projection).eval()

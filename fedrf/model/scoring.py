@@ -1,16 +1,23 @@
 """Scores from counts, so that they stream, and so that sources can pool them without sending rows."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fedrf.data.rows import Rows
+from fedrf.data.rows import Rows, rows_per_batch
 from fedrf.model.network import Model
 
 MARGIN_BINS = 1024  # AUROC comes from a histogram of the logit margin; a bin is 1/32 of a logit wide.
 LARGEST_MARGIN = 16.0
+
+
+class View(NamedTuple):
+    """Some rows as a model sees them."""
+
+    features: Tensor
+    predicted: Tensor
 
 
 def empty_tally(num_classes: int) -> Tensor:
@@ -44,18 +51,13 @@ def scores_of(tally: Tensor) -> dict[str, Any] | None:
     }
 
 
-def rows_per_batch(shape: tuple[int, ...]) -> int:
-    """A batch size for inference that keeps the input to about a million numbers."""
-    return max(32, min(8192, 2**20 // torch.Size(shape).numel()))
-
-
 @torch.no_grad()
 def score(model: Model, rows: Rows, predict: Callable[[Tensor], Tensor] | None = None) -> dict[str, Any] | None:
     """The final score of a model: ``scores_of`` and ``confusion`` (true class by row), or None without labels.
 
     Rows with a negative label count as unlabelled. ``predict`` replaces the model's forward pass.
     """
-    num_classes, device = model.classifier.out_features, model.classifier.weight.device
+    num_classes, device = model.classifier.out_features, model.device
     tally, confusion = empty_tally(num_classes), torch.zeros(num_classes, num_classes, dtype=torch.int64)
     model.eval()
     for batch in rows.scan(rows_per_batch(rows.shape)):

@@ -1,9 +1,11 @@
 """A run's result in a few lines of text, for the terminal and the top of the report."""
 
-from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
-_MOST_NAMES = 6
+from fedrf.errors import listing
+
+_few = partial(listing, show=str)
 
 
 def bytes_text(size: float) -> str:
@@ -17,11 +19,6 @@ def bytes_text(size: float) -> str:
 def _scores_text(scores: dict[str, Any]) -> str:
     auroc = "" if scores["auroc"] is None else f", AUROC {scores['auroc']:.3f}"
     return f"{scores['accuracy']:.1f}% (balanced {scores['balanced_accuracy']:.1f}%{auroc}) on {scores['rows']:,} rows"
-
-
-def _few(items: Iterable[str]) -> str:
-    items = list(items)
-    return ", ".join(items[:_MOST_NAMES]) + (f" and {len(items) - _MOST_NAMES:,} more" * (len(items) > _MOST_NAMES))
 
 
 def _input_text(result: dict[str, Any]) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from fedrf.data.rows import Batch
+from fedrf.model.scoring import View
 
 BLUE, ORANGE = "#1f6fb2", "#d9730d"
 _PALETTE = matplotlib.colormaps["tab10"].colors  # type: ignore[attr-defined]
@@ -72,14 +72,14 @@ def _plane(features: np.ndarray) -> np.ndarray:
     return centred @ directions
 
 
-def features(views: dict[str, Batch], classes: Sequence[str]) -> str:
+def features(views: dict[str, View], classes: Sequence[str]) -> str:
     """The target's features in a plane, coloured by predicted class. The ten most frequent classes get a colour."""
-    predicted = [np.asarray(view.y)[:_MOST_POINTS] for view in views.values()]
+    predicted = [np.asarray(view.predicted)[:_MOST_POINTS] for view in views.values()]
     counts = np.bincount(np.concatenate(predicted))
     frequent = sorted(number for number in np.argsort(-counts, kind="stable")[: len(_PALETTE)] if counts[number])
     colours = dict(zip(frequent, _PALETTE, strict=False))
-    planes = [_plane(view.x[:_MOST_POINTS].double().numpy()) for view in views.values()]
-    # Principal axes have no fixed sign or order, so turn the last view to match the first.
+    planes = [_plane(view.features[:_MOST_POINTS].double().numpy()) for view in views.values()]
+    # Principal axes have no fixed sign or order, so rotate the last view to match the first.
     left, _, right = np.linalg.svd(planes[-1].T @ planes[0])
     planes[-1] = planes[-1] @ left @ right
 

@@ -10,7 +10,7 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from fedrf.data.rows import Batch
+from fedrf.model.scoring import View
 from fedrf.report import figures
 from fedrf.report.facts import bytes_text, facts_of
 
@@ -27,8 +27,8 @@ def _largest(sizes: Any) -> list[int]:
     return sorted(np.argsort(-np.asarray(sizes), kind="stable")[:MOST_CLASSES].tolist())
 
 
-def _class_mix(result: dict[str, Any], after: Batch) -> list[dict[str, Any]]:
-    predicted = np.bincount(np.asarray(after.y), minlength=len(result["classes"]))
+def _class_mix(result: dict[str, Any], after: View) -> list[dict[str, Any]]:
+    predicted = np.bincount(np.asarray(after.predicted), minlength=len(result["classes"]))
     columns = {
         "Sources": result.get("source_mix"),
         "Target, estimated from sketches": result.get("target_mix"),
@@ -68,9 +68,9 @@ def _distances(result: dict[str, Any]) -> list[dict[str, Any]]:
     return [{"name": name, "before": before.get(name), "after": after.get(name)} for name in names[:MOST_CLIENTS]]
 
 
-def render(result: dict[str, Any], history: Sequence[dict[str, Any]], before: Batch, after: Batch) -> str:
-    """The page for ``result``, as in result.json. ``before`` and ``after`` hold features and predicted classes."""
-    adapted = result["method"] != "source-only"
+def render(result: dict[str, Any], history: Sequence[dict[str, Any]], before: View, after: View) -> str:
+    """The page for ``result``, as in result.json."""
+    adapted = any(record["phase"] == "adapt" for record in history)
     views = {"Before adaptation": before, "After adaptation": after} if adapted else {"Without adaptation": after}
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("fedrf.report", "."),

@@ -8,6 +8,7 @@ from fedrf.errors import InputError
 # A training message starts with the length of its header, which is never this large a number.
 _MARK = b"fedrfctl"
 LARGEST = 64 << 20
+FORMAT = storage.Format("message")
 
 UNPREPARED = _MARK
 """A site's whole answer to a training message while it has no schema."""
@@ -18,13 +19,13 @@ def is_control(message: bytes) -> bool:
 
 
 def encode(**content: Any) -> bytes:
-    return _MARK + storage.encode("message", content)
+    return _MARK + FORMAT.encode(content)
 
 
 def decode(message: bytes, sender: str) -> dict[str, Any]:
     if len(message) > LARGEST or not is_control(message):
         raise InputError(f"The message from {sender} is too large, or of another kind than was expected.")
-    content = storage.decode("message", message[len(_MARK) :], f"The message from {sender}")
+    content = FORMAT.decode(message[len(_MARK) :], f"The message from {sender}")
     if not isinstance(content, dict):
         raise InputError(f"The message from {sender} is malformed.")
     return content

@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -19,14 +19,14 @@ from tqdm import tqdm
 from fedrf import storage
 from fedrf.config import Config
 from fedrf.data.options import ReadOptions
-from fedrf.errors import InputError, check_unchanged, explain, listing, quote
-from fedrf.federation.server import Server
+from fedrf.errors import InputError, MissingClients, check_target, explain, listing
+from fedrf.federation.server import Phase, Server
 from fedrf.federation.task import Task
-from fedrf.model.network import choose_device
+from fedrf.methods import method_of
 from fedrf.run import folder
-from fedrf.run.handshake import ATTEMPTS, Agreement
+from fedrf.run.handshake import ATTEMPTS, Handshake
 from fedrf.run.site import Site
-from fedrf.train import MissingClients, train
+from fedrf.train import train
 
 logger = logging.getLogger("fedrf")
 
@@ -39,10 +39,6 @@ class Engine(Protocol):
     def state_dict(self) -> dict[str, Any]: ...
 
     def load_state_dict(self, state: dict[str, Any], /) -> None: ...
-
-
-class Stopped(KeyboardInterrupt):
-    """A signal ended the run, after a checkpoint."""
 
 
 def run(
@@ -61,30 +57,29 @@ def run(
 
     With ``resume``, go on from the checkpoint in ``out``, or start afresh if it has none yet.
     """
-    if target not in names:
-        raise InputError(f"The target {quote(target)} is not among the clients: {listing(names, 20)}.")
-    # A run may move to another device.
-    settings = {"target": target} | asdict(config) | {"device": None}
+    check_target(target, names)
+    settings = {"target": target} | config.shared()
     with folder.claim(out, resume=resume, overwrite=overwrite) as saved:
-        sites = Agreement(engine)
+        sites = Handshake(engine)
         if saved is None:
             sites.reach(names, target, config)
         else:
             _check_clients(saved["names"], names)
-            check_unchanged(saved["settings"], settings)
+            config.check_unchanged(saved["settings"], settings)
             engine.load_state_dict(saved["sites"])
             sites.agreed, sites.notes = saved["agreed"], saved["notes"]
-        server = Server(Task(**sites.agreed["task"]), config)
+        server = Server(Task(**sites.agreed["task"]), method_of(config))
         if saved is None:
-            server.network.traffic.update(sites.traffic)
+            server.channel.traffic.update(sites.traffic)
             folder.remove_results(out)
         else:
             server.load_state_dict(saved["server"])
-        sites.traffic = server.network.traffic
+        sites.traffic = server.channel.traffic
 
         def save() -> None:
             state = {"names": list(names), "settings": settings, "agreed": sites.agreed, "notes": sites.notes}
-            folder.save_checkpoint(out, state | {"server": server.state_dict(), "sites": engine.state_dict()})
+            state |= {"server": server.state_dict(), "sites": engine.state_dict()}
+            folder.CHECKPOINT_FORMAT.save(out / folder.CHECKPOINT, state)
 
         try:
             for _ in _checkpoints(server, sites, out, checkpoint_seconds, progress):
@@ -103,7 +98,7 @@ def _check_clients(saved: Sequence[str], names: Sequence[str]) -> None:
         raise InputError(f"Cannot resume: the clients are not those of the checkpoint ({'; '.join(found)}).")
 
 
-def _finish(server: Server, sites: Agreement) -> dict[str, Any] | None:
+def _finish(server: Server, sites: Handshake) -> dict[str, Any] | None:
     """Have the target write its results. One that has just lost its state gets the last model again first."""
     for _ in range(ATTEMPTS):
         findings = server.summary() | {"history": server.history}
@@ -111,12 +106,12 @@ def _finish(server: Server, sites: Agreement) -> dict[str, Any] | None:
         if "result" in reply:
             return reply["result"]
         sites.note("The target lost its state at the end. Its model is the last average, without its own last steps.")
-        del server.findings["warnings"]  # The loop concludes again if they are absent.
+        server.phase = Phase.CONCLUDE_AGAIN
         list(train(server, sites))
     raise MissingClients(f"The target {server.task.target!r} keeps losing its state. Mend that, then resume the run.")
 
 
-def _checkpoints(server: Server, sites: Agreement, out: Path, seconds: float, progress: bool) -> Iterator[None]:
+def _checkpoints(server: Server, sites: Handshake, out: Path, seconds: float, progress: bool) -> Iterator[None]:
     """Train, and yield whenever the state is to be saved."""
     metrics = out / folder.METRICS
     with _deferred_signals() as signals:
@@ -125,7 +120,7 @@ def _checkpoints(server: Server, sites: Agreement, out: Path, seconds: float, pr
         saved_at = time.monotonic()
         interval = 0.1 if sys.stderr.isatty() else 5  # A log file keeps every redrawing.
         options = {"unit": "round", "mininterval": interval, "disable": not progress}
-        with tqdm(desc=server.config.method, total=server.config.rounds, initial=server.round, **options) as bar:
+        with tqdm(desc=server.config.method, total=server.method.rounds, initial=server.round, **options) as bar:
             for record in train(server, sites):
                 with metrics.open("a") as file:
                     file.write(folder.metric_lines([record]))
@@ -139,7 +134,9 @@ def _checkpoints(server: Server, sites: Agreement, out: Path, seconds: float, pr
                     saved_at = time.monotonic()
         yield
         if signals:
-            raise Stopped(f"Stopped after round {server.round} of {server.config.rounds}. Go on with --resume.")
+            raise KeyboardInterrupt(
+                f"Stopped after round {server.round} of {server.method.rounds}. Go on with --resume."
+            )
 
 
 @contextmanager
@@ -160,23 +157,6 @@ def _deferred_signals() -> Iterator[list[int]]:
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
-
-
-class LocalSites:
-    """The ``Engine`` for sites in this process."""
-
-    def __init__(self, sites: Sequence[Site]) -> None:
-        self.sites = {site.name: site for site in sites}
-
-    def __call__(self, requests: Mapping[str, bytes]) -> dict[str, bytes]:
-        return {name: self.sites[name].answer(request) for name, request in requests.items()}
-
-    def state_dict(self) -> dict[str, Any]:
-        return {name: site.state_dict() for name, site in self.sites.items()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, site in self.sites.items():
-            site.load_state_dict(state[name])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -201,9 +181,3 @@ class Job:
     def run(self, engine: Engine) -> dict[str, Any] | None:
         options = {name: getattr(self, name) for name in ("resume", "overwrite", "checkpoint_seconds", "progress")}
         return run(engine, list(self.clients), self.target, self.config, self.out, **options)
-
-
-def train_locally(job: Job) -> dict[str, Any] | None:
-    """Every site in this process."""
-    choose_device(job.config.device)  # Before the data is read, which may take long.
-    return job.run(LocalSites([job.site(name) for name in job.clients]))

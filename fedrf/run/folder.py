@@ -1,4 +1,4 @@
-"""A run's folder: who may write to it, and its checkpoint."""
+"""A run's folder: the name and format of each file in it, and who may write to it."""
 
 import json
 import shutil
@@ -10,11 +10,25 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from fedrf import storage
-from fedrf.data.discovery import CACHE, CHECKPOINT
 from fedrf.errors import InputError
 
 MODEL, RESULT, REPORT, METRICS = "model.safetensors", "result.json", "report.html", "metrics.jsonl"
-_LOCK = ".lock"
+CHECKPOINT, CACHE, _LOCK = "checkpoint.safetensors", ".fedrf-cache", ".lock"
+SITE, SITE_LOCK = "site.safetensors", ".site.lock"  # A Flower node keeps its state here between messages.
+
+
+def _name_the_phase(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """In version 1, only the keys of the findings showed where a run stood."""
+    server = checkpoint["server"]
+    marks = {"warnings": "done", "distances_before": "adapt", "rows": "warm-up"}
+    phase = next((phase for key, phase in marks.items() if key in server["findings"]), "start")
+    server.update(phase=phase, due=server.pop("overdue"), sums=None)
+    return checkpoint
+
+
+CHECKPOINT_FORMAT = storage.Format("checkpoint", (_name_the_phase,))
+MODEL_FORMAT, SITE_FORMAT = storage.Format("model"), storage.Format("site")
+RESULT_FORMAT, METRICS_FORMAT = storage.Format("result"), storage.Format("metrics")
 
 
 @contextmanager
@@ -36,7 +50,7 @@ def claim(out: Path, *, resume: bool, overwrite: bool) -> Iterator[dict[str, Any
     except Timeout:
         raise InputError(f"Another run is writing to {out}.") from None
     try:
-        yield storage.load(out / CHECKPOINT, "checkpoint") if resumes else None
+        yield CHECKPOINT_FORMAT.load(out / CHECKPOINT) if resumes else None
     finally:
         # The stored rows are as large as the data, and only an unfinished run has use for them.
         if (out / RESULT).exists() or not (out / CHECKPOINT).exists():
@@ -53,9 +67,5 @@ def remove_results(out: Path) -> None:
         (out / name).unlink(missing_ok=True)
 
 
-def save_checkpoint(out: Path, state: dict[str, Any]) -> None:
-    storage.save(out / CHECKPOINT, "checkpoint", state)
-
-
 def metric_lines(records: Iterable[dict[str, Any]]) -> str:
-    return "".join(json.dumps({"format_version": storage.FORMAT_VERSION} | record) + "\n" for record in records)
+    return "".join(json.dumps({"format_version": METRICS_FORMAT.version} | record) + "\n" for record in records)

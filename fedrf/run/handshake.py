@@ -9,19 +9,18 @@ from typing import Any
 from fedrf.config import Config
 from fedrf.data.description import Description
 from fedrf.data.schema import merge
-from fedrf.errors import InputError, listing, reading
-from fedrf.federation.channel import Exchange
+from fedrf.errors import InputError, MissingClients, listing, reading
+from fedrf.federation.channel import Exchange, ask_until
 from fedrf.federation.task import Task
 from fedrf.model.backbones import image_size
 from fedrf.run import control
-from fedrf.train import MissingClients
 
 ATTEMPTS = 3
 
 logger = logging.getLogger("fedrf")
 
 
-class Agreement:
+class Handshake:
     """An ``Exchange`` over sites. It prepares again any site that turns out to have lost its state.
 
     Attributes:
@@ -77,28 +76,28 @@ class Agreement:
     def finish(self, findings: dict[str, Any], versions: dict[str, int]) -> dict[str, Any]:
         """Have the target write its results. Its reply has ``result`` only if it holds the model of these versions."""
         target = self.agreed["task"]["target"]
-        return self._ask({target: control.encode(action="finish", findings=findings, versions=versions)}, target)[
-            target
-        ]
+        request = control.encode(action="finish", findings=findings, versions=versions)
+        return self._ask({target: request}, target)[target]
 
     def _ask(self, requests: Mapping[str, bytes], needed: str | None) -> dict[str, dict[str, Any]]:
-        """The replies, in the order of the requests. Those who stay silent are asked again."""
-        replies: dict[str, dict[str, Any]] = {}
-        for _ in range(ATTEMPTS):
-            if not (waiting := {name: request for name, request in requests.items() if name not in replies}):
-                break
-            answers = self._exchange(waiting)
-            self.traffic["other"] += sum(map(len, [*waiting.values(), *answers.values()]))
-            for name in waiting:
-                if answers.get(name) == control.UNPREPARED:
-                    self._prepare([name], None)
-                elif name in answers and control.is_control(answers[name]):
-                    replies[name] = control.decode(answers[name], name)
-                    if "error" in replies[name]:
-                        raise InputError(str(replies[name]["error"]))
+        replies = ask_until(
+            lambda names: self._ask_once({name: requests[name] for name in names}), [*requests], ATTEMPTS
+        )
         if needed is not None and needed not in replies:
             raise MissingClients(f"The target {needed!r} gave no answer to {ATTEMPTS} requests in a row.")
-        return {name: replies[name] for name in requests if name in replies}
+        return replies
+
+    def _ask_once(self, requests: Mapping[str, bytes]) -> dict[str, dict[str, Any]]:
+        answers, replies = self._exchange(requests), {}
+        self.traffic["other"] += sum(map(len, [*requests.values(), *answers.values()]))
+        for name in requests:
+            if answers.get(name) == control.UNPREPARED:
+                self._prepare([name], None)
+            elif name in answers and control.is_control(answers[name]):
+                replies[name] = control.decode(answers[name], name)
+                if "error" in replies[name]:
+                    raise InputError(str(replies[name]["error"]))
+        return replies
 
     def __call__(self, requests: Mapping[str, bytes]) -> dict[str, bytes]:
         replies = dict(self._exchange(requests))

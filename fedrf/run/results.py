@@ -2,7 +2,6 @@
 
 import json
 import logging
-from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import fedrf_kernels as fk
 from fedrf import storage
 from fedrf.data.client_data import ClientData
-from fedrf.data.rows import Batch, Rows, Unlabelled
+from fedrf.data.rows import Relabelled
 from fedrf.data.schema import Schema, shifted
 from fedrf.data.store import StoredRows
 from fedrf.errors import listing
@@ -20,20 +19,9 @@ from fedrf.predict import save_model
 from fedrf.report.page import render
 from fedrf.run import folder
 
-_LARGEST_CONFUSION = 200  # Classes. The matrix grows with their square.
+_LARGEST_CONFUSION = 200  # With more classes the matrix is left out, since it grows with their square.
 
 logger = logging.getLogger("fedrf")
-
-
-class _Relabelled(Unlabelled):
-    """A frozen backbone's cached features, with the labels that the target's client never saw."""
-
-    def __init__(self, features: Rows, images: StoredRows) -> None:
-        super().__init__(features)
-        self._images = images
-
-    def scan(self, batch_size: int) -> Iterator[Batch]:
-        return (batch._replace(y=self._images.labels[batch.index]) for batch in super().scan(batch_size))
 
 
 def _score(
@@ -48,7 +36,8 @@ def _score(
     if len(foreign) == len(labels):
         note = f"The target is not scored: its labels ({listing(labels)}) match none of {listing(schema.classes)}."
         return None, [note] * bool(labels)
-    scored: Rows = rows if client.model.frozen is None else _Relabelled(client.feed.rows, rows)
+    # The client's rows are a frozen backbone's features, where there is one, and it has never seen their labels.
+    scored = Relabelled(client.feed.rows, rows.labels)
     scores = score(client.model, scored, lambda x: client.model.classify(client.model.embed(x)))
     assert scores is not None
     known, total = scores["rows"], sum(labels.values())
@@ -70,7 +59,7 @@ def write_results(
         logger.warning("%s", note)
     history = findings["history"]
     result = {
-        "format_version": storage.FORMAT_VERSION,
+        "format_version": folder.RESULT_FORMAT.version,
         "method": client.config.method,
         "backend": fk.backend_info(client.device).name,
         "target": client.name,

@@ -7,15 +7,15 @@ from typing import Any
 
 from fedrf.config import Config
 from fedrf.data.client_data import ClientData
-from fedrf.data.discovery import CACHE
 from fedrf.data.options import ReadOptions
 from fedrf.data.schema import Schema
-from fedrf.errors import InputError, check_unchanged, explain
+from fedrf.errors import InputError, explain
 from fedrf.federation.client import Client
 from fedrf.federation.messages import SMALLEST_GROUP
 from fedrf.federation.task import Task
+from fedrf.methods import method_of
 from fedrf.run import control
-from fedrf.run.folder import MODEL
+from fedrf.run.folder import CACHE, MODEL
 
 logger = logging.getLogger("fedrf")
 
@@ -100,7 +100,7 @@ class Site:
             raise InputError(f"Cannot resume: the data of {self.name} ({self.path}) has changed since the checkpoint.")
         self._rows = self._data.rows(self._schema)
         config = replace(config, device=self.device or config.device)
-        self.client = Client(self.name, self._rows, task, config, cache=self._data.folder(self._schema))
+        self.client = Client(self.name, self._rows, task, method_of(config), cache=self._data.folder(self._schema))
 
     def _finish(self, findings: dict[str, Any], size: int) -> bytes:
         from fedrf.run.results import write_results  # Only the target pays for importing the report.
@@ -120,7 +120,7 @@ class Site:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Reads no data file unless one was written to or the cache is gone. Other data or options are refused."""
         if state:
-            check_unchanged(state["options"], asdict(self.options))
+            self.options.check_unchanged(state["options"], asdict(self.options))
             self._build(state["agreed"], state["digest"])
             assert self.client is not None
             self.client.load_state_dict(state["client"])

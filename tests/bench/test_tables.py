@@ -1,42 +1,24 @@
 import numpy as np
-import pytest
 
 from bench.tables import runs
 from bench.tables.__main__ import main
-from bench.tables.baselines import BASELINES
 from bench.tables.data import FOLDERS
 from bench.tables.federation import warmed_up
 from fedrf.config import Config
-from fedrf.data.rows import TensorRows
-from fedrf.model.scoring import score
+from fedrf.methods import method_of
 from fedrf.train import train
-from tests.federations import QUICK, clients, federation, same_weights
-from tests.model.test_backbones import IMAGES
-
-
-def rows_of(data):
-    return {name: TensorRows(*each) for name, each in data.items()}
+from tests.federations import QUICK, clients, federation, rows_of, same_weights
 
 
 def test_a_run_from_a_shared_warm_up_equals_one_from_the_start():
     saved = {}
-    warmed_up(rows_of(clients()), "target", Config(**QUICK, method="source-only"), saved)
-    shared, whole = warmed_up(rows_of(clients()), "target", Config(**QUICK), saved), federation()
+    warmed_up(rows_of(clients()), "target", method_of(Config(**QUICK, method="source-only")), saved)
+    shared, whole = warmed_up(rows_of(clients()), "target", method_of(Config(**QUICK)), saved), federation()
     for each in (shared, whole):
         list(train(*each))
     assert len(saved) == 1
     assert same_weights(shared[1].clients["target"].model, whole[1].clients["target"].model)
     assert shared[0].summary() == whole[0].summary()
-
-
-@pytest.mark.parametrize("name", BASELINES)
-@pytest.mark.parametrize("images", [False, True])
-def test_each_baseline_keeps_an_easy_target_right_and_pays_for_what_it_sends(name, images):
-    data = rows_of(IMAGES if images else clients(columns=300))
-    start = warmed_up(data, "target", Config(**QUICK, method="source-only", batch_size=16), {})
-    BASELINES[name](start)
-    assert score(start.engine.clients["target"].model, data["target"])["accuracy"] > 95
-    assert (start.server.network.traffic["sketch"] > 0) == (name != "adabn")
 
 
 def test_the_benchmark_resumes_and_draws(tmp_path, monkeypatch, capsys):

@@ -12,11 +12,14 @@ import pytest
 import torch
 
 import fedrf
-from fedrf.config import METHODS, Config
+from fedrf.config import Config
 from fedrf.data.discovery import find_clients
 from fedrf.data.options import ReadOptions
+from fedrf.engines import local
+from fedrf.engines.local import LocalEngine
+from fedrf.methods import METHODS
 from fedrf.run import control
-from fedrf.run.coordinator import Job, LocalSites, train_locally
+from fedrf.run.coordinator import Job
 from fedrf.run.site import Site
 from tests.support import QUICK, command, patients, refusal, succeed, write_clients
 
@@ -87,7 +90,7 @@ def test_constant_columns_one_class_at_a_client_and_tiny_clients_train(tmp_path)
     assert fedrf.load(tmp_path / "run")(patients().assign(year=2025, zero=1)).isfinite().all()
 
 
-class Recording(LocalSites):
+class Recording(LocalEngine):
     def __init__(self, sites):
         super().__init__(sites)
         self.messages = []
@@ -114,7 +117,7 @@ def test_a_site_that_lost_its_state_is_prepared_again(tmp_path, data):
     class Forgetful(Recording):
         def __call__(self, requests):
             if len(self.messages) >= 20 and not hasattr(self, "forgot"):
-                self.sites["a"] = self.forgot = job.site("a")
+                self.clients["a"] = self.forgot = job.site("a")
             return super().__call__(requests)
 
     engine = Forgetful([job.site(name) for name in job.clients])
@@ -126,15 +129,15 @@ def test_a_site_that_lost_its_state_is_prepared_again(tmp_path, data):
 def test_a_target_that_lost_its_state_at_the_very_end_writes_no_untrained_model(tmp_path, data):
     job = replace(job_for(data, tmp_path / "lost"), config=replace(SMALL, method="source-only"))
 
-    class Forgetful(LocalSites):
+    class Forgetful(LocalEngine):
         def __call__(self, requests):
             if b'"finish"' in requests.get("c", b"") and not hasattr(self, "forgot"):
-                self.sites["c"] = self.forgot = job.site("c")
+                self.clients["c"] = self.forgot = job.site("c")
             return super().__call__(requests)
 
     result = job.run(Forgetful([job.site(name) for name in job.clients]))
     assert any("lost its state" in warning for warning in result["warnings"])
-    train_locally(replace(job, out=tmp_path / "whole"))
+    local.train(replace(job, out=tmp_path / "whole"))
     assert (tmp_path / "lost/model.safetensors").read_bytes() == (tmp_path / "whole/model.safetensors").read_bytes()
 
 

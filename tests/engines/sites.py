@@ -9,7 +9,8 @@ import torch
 
 import fedrf
 from fedrf.data.discovery import find_clients
-from fedrf.run.coordinator import Job, train_locally
+from fedrf.engines import local
+from fedrf.run.coordinator import Job
 
 SOURCES, TARGET = ("north", "south"), "clinic"
 CLASSES = np.array(["mild", "none", "severe"])
@@ -32,7 +33,7 @@ def write_sites(folder):
 
 
 def train_in_one_process(data, out, **settings):
-    train_locally(
+    local.train(
         Job(clients=find_clients(data)[0], target=TARGET, out=out, config=fedrf.Config(**settings), progress=False)
     )
     return out

@@ -19,9 +19,10 @@ from fedrf.config import Config
 from fedrf.data.description import Description
 from fedrf.data.discovery import find_clients
 from fedrf.data.options import ReadOptions
+from fedrf.engines.local import LocalEngine
 from fedrf.federation.messages import SMALLEST_GROUP, Reply
 from fedrf.run import control
-from fedrf.run.coordinator import LocalSites, run
+from fedrf.run.coordinator import run
 from fedrf.run.site import Site
 from tests.engines.sites import TARGET, table
 
@@ -43,7 +44,7 @@ def replies_of(tmp_path, tables):
         rows.to_csv(data / f"{name}.csv", index=False)
     sent = {name: [] for name in tables}
 
-    class Tap(LocalSites):
+    class Tap(LocalEngine):
         def __call__(self, requests):
             replies = super().__call__(requests)
             for name, reply in replies.items():

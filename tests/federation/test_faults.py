@@ -3,10 +3,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from fedrf.federation.messages import Reply, decode, encode
+from fedrf.errors import MissingClients
+from fedrf.federation.local import Progress
+from fedrf.federation.messages import Action, Reply
 from fedrf.federation.server import OLDEST_SKETCH
 from fedrf.model.scoring import score
-from fedrf.train import MissingClients, train
+from fedrf.train import train
 from tests.federations import TensorRows, clients, federation, fit, same_weights
 
 
@@ -32,8 +34,8 @@ def test_a_bad_reply_is_dropped_by_name_as_if_it_had_never_come(damage, caplog):
         def exchange(requests):
             replies = engine(requests)
             if server.round == 2:
-                reply = decode(Reply, replies.pop("b"), server.network.fingerprint, server.network.layout)
-                replies |= {"b": encode(spoil(reply), server.network.fingerprint)} if spoil else {}
+                reply = server.channel.codec.decode(Reply, replies.pop("b"))
+                replies |= {"b": server.channel.codec.encode(spoil(reply))} if spoil else {}
             return replies
 
         list(train(server, exchange))
@@ -83,8 +85,8 @@ def test_steps_are_carried_over_only_if_their_reply_was_lost(lost):
     next(train(server, exchange))
     steps = client.model.classifier.bias.detach() - start
     assert steps.abs().max() > 1e-3
-    client.learner.train = lambda *_: (None, [])
-    client.handle(server.requests("train", ["a"])["a"])
+    client.local.supervised = lambda *_: Progress()
+    server.ask(Action.TRAIN, {"a": None})
     torch.testing.assert_close(client.model.classifier.bias, server.model.classifier.bias + lost * steps)
 
 

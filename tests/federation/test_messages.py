@@ -3,10 +3,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from fedrf.federation import messages
-from fedrf.federation.messages import SMALLEST_GROUP, BadMessage, Reply, decode, encode
-from fedrf.federation.sketches import sketch_groups
-from fedrf.model.network import random_features
+from fedrf.federation import codec, messages
+from fedrf.federation.messages import SMALLEST_GROUP, BadMessage, Reply
+from fedrf.federation.sketches import random_features, sketch_groups
 from fedrf.train import train
 from tests.federations import blobs, clients, federation
 
@@ -24,8 +23,8 @@ def good(server):
 
 
 def test_a_message_survives_its_encoding_and_every_byte_is_counted(server, good):
-    data = encode(good, "same")
-    back = decode(Reply, data, "same", server.network.layout)
+    data = server.channel.codec.encode(good)
+    back = server.channel.codec.decode(Reply, data)
     assert (back.serial, back.versions, back.loss) == (3, {"classifier": 1}, None)
     torch.testing.assert_close(messages.tensors_of(back), messages.tensors_of(good), rtol=0, atol=0)
     traffic = messages.traffic_of(back, len(data))
@@ -50,21 +49,22 @@ def test_a_message_survives_its_encoding_and_every_byte_is_counted(server, good)
 )
 def test_a_bad_message_is_refused_with_its_cause(server, good, change, cause):
     with pytest.raises(BadMessage, match=cause):
-        decode(Reply, encode(replace(good, **change), "same"), "same", server.network.layout)
+        server.channel.codec.decode(Reply, server.channel.codec.encode(replace(good, **change)))
 
 
 def test_other_settings_newer_versions_and_cut_messages_are_refused(server, good, monkeypatch):
-    data, layout = encode(good, "same"), server.network.layout
+    ours = server.channel.codec
+    data = ours.encode(good)
     with pytest.raises(BadMessage, match="fingerprint"):
-        decode(Reply, data, "other", layout)
+        federation(method="fedrf-adapt", local_steps=4)[0].channel.codec.decode(Reply, data)
     for length in (0, 5, 100, len(data) - 1):
         with pytest.raises(BadMessage, match="not a fedrf message"):
-            decode(Reply, data[:length], "same", layout)
+            ours.decode(Reply, data[:length])
     with monkeypatch.context() as patch:
-        patch.setattr(messages, "FORMAT_VERSION", 2)
-        newer = encode(good, "same")
+        patch.setattr(codec, "FORMAT_VERSION", 2)
+        newer = ours.encode(good)
     with pytest.raises(BadMessage, match="format version 2"):
-        decode(Reply, newer, "same", layout)
+        ours.decode(Reply, newer)
 
 
 @pytest.mark.parametrize("method", ["fedrf-adapt", "fedrf-plus"])

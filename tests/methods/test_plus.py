@@ -55,7 +55,7 @@ def test_the_offsets_keep_a_rare_class_from_being_trained_away(monkeypatch):
         return fit(data, **LONGER).summary["target_scores"]["confusion"][1][1]
 
     found = rare_rows_found()
-    monkeypatch.setattr("fedrf.methods.plus.logit_offsets", lambda labels, counts: torch.zeros(2))
+    monkeypatch.setattr("fedrf.methods.plus.plan.logit_offsets", lambda labels, counts: torch.zeros(2))
     assert found > 1.1 * rare_rows_found()
 
 

@@ -9,19 +9,7 @@ from fedrf.config import Config
 from fedrf.data.feature_cache import cached_features
 from fedrf.data.rows import TensorRows
 from fedrf.model import backbones, network
-from tests.federations import fit, same_weights
-
-
-def stripes(rows, seed):
-    """Noisy images with lines across (class 0) or down (class 1)."""
-    random = torch.Generator().manual_seed(seed)
-    y = torch.arange(rows) % 2
-    lines = (torch.arange(32) // 4 % 2 * 150).expand(32, 32)
-    x = torch.stack([lines.T, lines])[y][:, None] + torch.randint(100, (rows, 3, 32, 32), generator=random)
-    return x.byte(), y
-
-
-IMAGES = {name: stripes(44, seed) for seed, name in enumerate(["a", "target"])}
+from tests.federations import IMAGES, fit, same_weights, stripes
 
 
 @pytest.fixture

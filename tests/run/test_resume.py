@@ -9,10 +9,8 @@ import time
 from random import Random
 
 import pytest
-import torch
 
 from fedrf import storage
-from fedrf.errors import InputError
 from fedrf.federation.server import Server
 from fedrf.run import folder
 from tests.support import QUICK, command, patients, refusal, succeed, write_clients
@@ -37,15 +35,15 @@ def unbroken(tmp_path_factory, data):
 
 def interrupt(monkeypatch, data, out, number=signal.SIGINT):
     """Run with a signal in the middle of round 4."""
-    aggregate = Server.aggregate
+    close_round = Server.close_round
 
     def signalled(server, replies):
         if server.round == 3:
             signal.raise_signal(number)
-        aggregate(server, replies)
+        return close_round(server, replies)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Server, "aggregate", signalled)
+        patch.setattr(Server, "close_round", signalled)
         return command(*arguments(data, out, "--checkpoint-seconds", 1000))
 
 
@@ -54,7 +52,7 @@ def test_a_signal_saves_first(tmp_path, data, unbroken, monkeypatch, number):
     outcome = interrupt(monkeypatch, data, tmp_path, number)
     assert outcome.status == 130
     assert "Stopped after round 4 of 6. Go on with --resume." in outcome.err
-    assert storage.load(tmp_path / "checkpoint.safetensors", "checkpoint")["server"]["round"] == 4
+    assert folder.CHECKPOINT_FORMAT.load(tmp_path / "checkpoint.safetensors")["server"]["round"] == 4
     assert "unfinished" in refusal("predict", tmp_path, data / "c.csv")
     succeed(*arguments(data, tmp_path, "--resume"))
     assert outputs(tmp_path) == outputs(unbroken)
@@ -155,22 +153,13 @@ def test_a_cache_spares_later_runs_the_reading(tmp_path, data, unbroken, monkeyp
     assert outputs(tmp_path / "second") == outputs(unbroken)
 
 
-def test_a_damaged_or_newer_checkpoint_is_refused(tmp_path, data, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(storage, "FORMAT_VERSION", 2)
-        folder.save_checkpoint(tmp_path, {})
-    assert "checkpoint.safetensors has format version 2" in refusal(*arguments(data, tmp_path, "--resume"))
+def test_a_damaged_or_newer_checkpoint_is_refused(tmp_path, data):
+    newer = storage.Format("checkpoint", (*folder.CHECKPOINT_FORMAT.upgrades, dict))
+    newer.save(tmp_path / "checkpoint.safetensors", {})
+    line = refusal(*arguments(data, tmp_path, "--resume"))
+    assert f"checkpoint.safetensors has format version {newer.version}" in line
     (tmp_path / "checkpoint.safetensors").write_bytes(b"not a checkpoint")
     assert "cannot be read as a fedrf checkpoint" in refusal(*arguments(data, tmp_path, "--resume"))
-
-
-def test_nested_state_keeps_its_types():
-    state = {"a": {0: (1, 2.5, None), "tensor": [True, "ü"]}, "b": torch.arange(6).view(2, 3).T.bfloat16()}
-    copy = storage.decode("test", storage.encode("test", state), "here")
-    assert copy["a"] == state["a"]
-    torch.testing.assert_close(copy["b"], state["b"])
-    with pytest.raises(InputError, match="here is a fedrf test, not a model"):
-        storage.decode("model", storage.encode("test", state), "here")
 
 
 @pytest.mark.slow

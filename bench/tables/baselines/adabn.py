@@ -1,19 +1,20 @@
 """AdaBN (Li et al., 2016): the target replaces every normalisation statistic by its own."""
 
+from typing import Any
+
 import torch
 from torch.optim.swa_utils import update_bn
 
-from bench.tables.federation import Federation
+from fedrf.federation.local import Local
+from fedrf.methods.source_only import SourceOnly
 from fedrf.model.scaling import Scaler, moments_of
-from fedrf.train import train
 
 
-def adabn(federation: Federation) -> None:
-    """Source-only training, then one pass. On features, the only normalisation layer is the input's scaler."""
-    for _ in train(*federation):
-        pass
-    target = federation.engine.clients[federation.server.task.target]
-    batches = [batch.x for batch in target.feed.rows.scan(256) if len(batch.x) > 1]
-    if isinstance(target.model.scaler, Scaler):
-        target.model.scaler.fit([moments_of(torch.cat(batches))], [1])
-    update_bn(batches, target.model.extractor)
+class AdaBN(SourceOnly):
+    def conclude(self, local: Local) -> dict[str, Any]:
+        """One pass over the target. On features, the only normalisation layer is the input's scaler."""
+        batches = [batch.x for batch in local.feed.rows.scan(256) if len(batch.x) > 1]
+        if isinstance(local.model.scaler, Scaler):
+            local.model.scaler.fit([moments_of(torch.cat(batches)).cpu()], [1])
+        update_bn(batches, local.model.extractor, local.device)
+        return {}

@@ -17,7 +17,7 @@ class MixedNorm(nn.Module):
     def __init__(self, weight: Tensor, bias: Tensor, mean: Tensor, variance: Tensor) -> None:
         super().__init__()
         self.weight, self.bias = nn.Parameter(weight.detach().clone()), nn.Parameter(bias.detach().clone())
-        self.mixing = nn.Parameter(torch.zeros(()))
+        self.mixing = nn.Parameter(weight.new_zeros(()))
         self.register_buffer("own", torch.stack([mean, variance + mean.square()]), persistent=False)
         self.other = self.own.clone()
 
@@ -38,14 +38,14 @@ def _convert(extractor: nn.Sequential, noise: float) -> list[MixedNorm]:
         if isinstance(norm, nn.BatchNorm2d) and norm.running_mean is not None and norm.running_var is not None:
             extractor.set_submodule(path, MixedNorm(norm.weight, norm.bias, norm.running_mean, norm.running_var))
     if isinstance(first := extractor[0], nn.Linear):
-        variance = torch.full((first.in_features,), (1 + noise**2) / first.in_features)
+        variance = first.weight.new_full((first.in_features,), (1 + noise**2) / first.in_features)
         extractor.insert(0, MixedNorm(variance.sqrt(), 0 * variance, 0 * variance, variance))
     return [module for module in extractor.modules() if isinstance(module, MixedNorm)]
 
 
 def autodial(federation: Federation) -> None:
     run = Lockstep(federation)
-    norms = {name: _convert(model.extractor, run.clients[name].learner.noise) for name, model in run.models.items()}
+    norms = {name: _convert(model.extractor, run.clients[name].local.noise) for name, model in run.models.items()}
 
     def loss() -> Tensor:
         for at_target, *at_sources in zip(norms[run.target], *(norms[name] for name in run.sources), strict=True):

@@ -35,7 +35,7 @@ def fada(federation: Federation) -> None:
     run = Lockstep(federation)
     discriminators = nn.ModuleList(discriminator(run.width) for _ in run.sources)
     disentanglers = nn.ModuleList(Disentangler(run.width) for _ in run.sources)
-    sample = torch.cat([batch.x for batch in run.clients[run.target].feed.sample(CLUSTERED_ROWS)])
+    sample = torch.cat([batch.x for batch in run.clients[run.target].feed.sample(CLUSTERED_ROWS)]).to(run.device)
 
     def loss() -> Tensor:
         target, total = run.batch(run.target)
@@ -51,7 +51,7 @@ def fada(federation: Federation) -> None:
         spread = []
         for name in run.sources:
             clusters = KMeans(run.server.task.num_classes, n_init=1, max_iter=20, random_state=0)
-            spread.append(clusters.fit(run.models[name].embed(sample).numpy()).inertia_)
+            spread.append(clusters.fit(run.models[name].embed(sample).cpu().numpy()).inertia_)
         return (-torch.tensor(spread).log()).softmax(0).tolist()
 
     run.run(loss, nn.ModuleList([discriminators, disentanglers]), attention)

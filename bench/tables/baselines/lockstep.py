@@ -6,9 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from bench.tables.federation import Federation
-from fedrf.federation.local import GENTLE_PACE
+from fedrf.federation.averaging import Update, average
 from fedrf.federation.optimizer import Adam
-from fedrf.federation.server import average
 
 
 class Lockstep:
@@ -21,13 +20,13 @@ class Lockstep:
         self.server, self.clients = federation.server, federation.engine.clients
         self.sources, self.target = self.server.task.sources, self.server.task.target
         self.models = {name: client.model for name, client in self.clients.items()}
-        self.width = self.server.config.feature_dim
+        self.width, self.device = self.server.config.feature_dim, self.models[self.target].device
         torch.manual_seed(self.server.config.seed)
         self._broadcast(self.server.model.weights())
 
     def count(self, *tensors: Tensor) -> None:
         """These go from one client to the server, or from the server to one client."""
-        self.server.network.traffic["sketch"] += sum(tensor.nbytes for tensor in tensors)
+        self.server.channel.traffic["sketch"] += sum(tensor.nbytes for tensor in tensors)
 
     def relay(self, tensor: Tensor) -> Tensor:
         """A tensor as another client gets it through the server. In the backward pass its gradient goes back."""
@@ -38,8 +37,8 @@ class Lockstep:
         """A client's next features, and its cross-entropy (0 for the target)."""
         client = self.clients[name]
         batch = client.feed.next()
-        features = client.learner.embed(batch.x, client.learner.noise)
-        return features, torch.zeros(()) if batch.y is None else client.learner.cross_entropy(features, batch.y)
+        features = client.local.embed(batch.x, client.local.noise)
+        return features, features.new_zeros(()) if batch.y is None else client.local.cross_entropy(features, batch.y)
 
     def run(
         self,
@@ -55,9 +54,9 @@ class Lockstep:
             shares: Each source's weight in the average, if not FedAvg's.
         """
         schedule, config = self.server.schedule, self.server.config
-        everything = nn.ModuleList([*self.models.values(), helpers or nn.Identity()])
+        everything = nn.ModuleList([*self.models.values(), helpers or nn.Identity()]).to(self.device)
         optimizer = Adam(everything)
-        pace = 1 if self.server.model.from_scratch else GENTLE_PACE
+        pace = self.clients[self.target].local.pace
         for round_index in range(schedule.warmup_rounds, config.rounds):
             everything.train()
             for _ in range(config.local_steps):
@@ -70,19 +69,19 @@ class Lockstep:
     def _average(self, part: str, names: tuple[str, ...], shares: list[float] | None) -> None:
         states = [self.models[name].weights([part]) for name in names]
         rows = [len(self.clients[name].feed) for name in names]
-        if shares is not None:  # In percent; the target gets an even share.
+        if shares is not None:  # The shares stand in for rows, in percent, and the target gets an even one.
             rows = [max(1, round(100 * share)) for share in [*shares, 1 / len(self.sources)][: len(names)]]
         if shares is not None and part == "extractor":  # The target needs every source's extractor to weigh it.
-            self.server.network.traffic[part] += sum(value.nbytes for state in states[:-1] for value in state.values())
-        self.server.network.traffic[part] += sum(value.nbytes for state in states for value in state.values())
-        self._broadcast(average(states, rows))
+            self.server.channel.traffic[part] += sum(value.nbytes for state in states[:-1] for value in state.values())
+        self.server.channel.traffic[part] += sum(value.nbytes for state in states for value in state.values())
+        self._broadcast(average(list(map(Update, states, rows))))
 
     def _broadcast(self, weights: Mapping[str, Tensor]) -> None:
         for model in self.models.values():
             model.load_state_dict(weights, strict=False)
         for key, value in weights.items():
             part = key.partition(".")[0]
-            self.server.network.traffic["scaling" if part == "scaler" else part] += value.nbytes * len(self.models)
+            self.server.channel.traffic["scaling" if part == "scaler" else part] += value.nbytes * len(self.models)
 
 
 def entropy(logits: Tensor) -> Tensor:
@@ -97,4 +96,6 @@ def domain_loss(network: nn.Module, source: Tensor, target: Tensor, reversal: fl
     """How badly ``network`` tells the sides apart. The features get ``-reversal`` times its gradient."""
     both = torch.cat([source, target])
     logits = network(both.detach() - reversal * (both - both.detach())).squeeze(1)
-    return nn.functional.binary_cross_entropy_with_logits(logits, (torch.arange(len(both)) < len(source)).float())
+    return nn.functional.binary_cross_entropy_with_logits(
+        logits, (torch.arange(len(both), device=both.device) < len(source)).float()
+    )

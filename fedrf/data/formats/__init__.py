@@ -1,1 +1,40 @@
-"""Formats."""
+"""The one table from a file's suffix to its reader. A reader is imported when a file first needs it."""
+
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fedrf.data.options import ReadOptions
+
+if TYPE_CHECKING:
+    from fedrf.data.formats.blocks import DataFile
+
+_TEXT = [kind + packing for kind in (".csv", ".tsv", ".tab") for packing in ("", ".gz", ".bz2", ".zst")]
+
+# A format's name in messages, its suffixes, and its reader: a ``DataFile`` that is made from a path and ReadOptions.
+FORMATS = [
+    ("CSV, TSV", _TEXT, "delimited.DelimitedFile"),
+    ("Parquet", [".parquet", ".pq"], "parquet.ParquetFile"),
+    (".npy", [".npy"], "containers.NpyFile"),
+    (".npz", [".npz"], "containers.NpzFile"),
+    (".mat", [".mat"], "containers.MatFile"),
+    ("safetensors", [".safetensors"], "containers.SafetensorsFile"),
+]
+READERS = {suffix: reader for _, suffixes, reader in FORMATS for suffix in suffixes}
+NAMES = ", ".join(name for name, _, _ in FORMATS)
+# A file of these is a single sample, so a whole folder of them has one reader.
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
+
+
+def suffix_of(path: Path) -> str:
+    """The suffix under which a file has a reader, or "" if it has none."""
+    return next((suffix for suffix in READERS if path.name.lower().endswith(suffix)), "")
+
+
+def is_image(path: Path) -> bool:
+    return path.name.lower().endswith(IMAGE_SUFFIXES)
+
+
+def open_file(path: Path, options: ReadOptions) -> "DataFile":
+    module, _, reader = READERS[suffix_of(path)].partition(".")
+    return getattr(import_module(f"{__name__}.{module}"), reader)(path, options)

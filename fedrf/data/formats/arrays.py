@@ -1,14 +1,15 @@
 """Files of arrays: which one holds the samples and which the labels, and their rows as numbers or images."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from itertools import repeat
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from fedrf.data.discovery import SAMPLE_NAMES, labels_beside
-from fedrf.data.formats import containers
+from fedrf.data.discovery import SAMPLE_NAMES
 from fedrf.data.formats.blocks import (
     LABEL_NAMES,
     Block,
@@ -22,27 +23,26 @@ from fedrf.data.formats.blocks import (
     unusable,
 )
 from fedrf.data.formats.cells import value_name
-from fedrf.data.formats.containers import Array
 from fedrf.data.options import BLOCK_BYTES, MAX_PIXELS, ReadOptions
 from fedrf.errors import InputError, listing, quote, reading
 
-_OPENERS = {".npz": containers.open_npz, ".mat": containers.open_mat, ".safetensors": containers.open_safetensors}
 _CHANNELS = (1, 3, 4)
 
 
-class ArrayFile:
-    """A .npy, .npz, .mat or safetensors file, as a ``DataFile``. A matrix's columns are named 0, 1, 2, …"""
+class Array(NamedTuple):
+    """An array on the disk. ``chunks(rows)`` reads it along its first axis."""
+
+    shape: tuple[int, ...]
+    chunks: Callable[[int], Iterator[np.ndarray]]
+
+
+class ArrayFile(ABC):
+    """A ``DataFile`` of named arrays. A matrix's columns are named 0, 1, 2, …"""
 
     def __init__(self, path: Path, options: ReadOptions) -> None:
         self.path, self._options, self._kind = path, options, path.suffix.lower()
         with reading(path, self._kind):
-            if self._kind == ".npy":
-                self._arrays = {"x": containers.open_npy(path)}
-                if labels := labels_beside(path):
-                    with reading(labels, ".npy"):
-                        self._arrays["y"] = containers.open_npy(labels)
-            else:
-                self._arrays = _OPENERS[self._kind](path)
+            self._arrays = self.arrays(path)
         self.label = find_label(path, list(self._arrays), options)
         self._samples = self._find_samples()
         self._count, *shape = self._samples.shape
@@ -63,6 +63,10 @@ class ArrayFile:
             )
         elif math.prod(sorted(shape)[-2:]) > MAX_PIXELS:
             raise InputError(f"{path}: images of shape {tuple(shape)} are over the limit of {MAX_PIXELS:,} pixels.")
+
+    @abstractmethod
+    def arrays(self, path: Path) -> dict[str, Array]:
+        """The file's arrays by name. Their values are not read yet."""
 
     def _find_samples(self) -> Array:
         taken = {self.label, *LABEL_NAMES, *self._options.ignore}
@@ -88,10 +92,10 @@ class ArrayFile:
             yield from (whole[start : start + rows] for start in range(0, self._count, rows))
             return
         if array.shape[:1] != (self._count,) or len(array.shape) > 2:
-            turned = " Samples must be rows: transpose them." if self._samples.shape[-1] in array.shape else ""
+            hint = " Samples must be rows: transpose them." if self._samples.shape[-1] in array.shape else ""
             raise InputError(
                 f"{self.path}: {quote(name)} has shape {array.shape}, which is not one value for each of "
-                f"{self._count:,} samples.{turned}"
+                f"{self._count:,} samples.{hint}"
             )
         for chunk in array.chunks(rows):
             if chunk.size == len(chunk):

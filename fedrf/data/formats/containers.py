@@ -8,19 +8,14 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 import numpy as np
 import safetensors
 
-from fedrf.errors import InputError, quote
-
-
-class Array(NamedTuple):
-    """An array on the disk. ``chunks(rows)`` reads it along its first axis."""
-
-    shape: tuple[int, ...]
-    chunks: Callable[[int], Iterator[np.ndarray]]
+from fedrf.data.discovery import labels_beside
+from fedrf.data.formats.arrays import Array, ArrayFile
+from fedrf.errors import InputError, quote, reading
 
 
 def _slices(array: Any, length: int, rows: int) -> Iterator[Any]:
@@ -64,48 +59,59 @@ def _npy_array(origin: str, opener: Callable[[], AbstractContextManager[IO[bytes
         return Array(_npy_header(stream)[0], chunks)
 
 
-def open_npy(path: Path) -> Array:
-    return _npy_array(str(path), lambda: path.open("rb"))
+class NpyFile(ArrayFile):
+    def arrays(self, path: Path) -> dict[str, Array]:
+        arrays = {"x": _npy_array(str(path), lambda: path.open("rb"))}
+        if labels := labels_beside(path):
+            with reading(labels, ".npy"):
+                arrays["y"] = _npy_array(str(labels), lambda: labels.open("rb"))
+        return arrays
 
 
-def open_npz(path: Path) -> dict[str, Array]:
-    @contextmanager
-    def member(name: str) -> Iterator[IO[bytes]]:
-        with zipfile.ZipFile(path) as archive, archive.open(name) as stream:
-            yield stream
+class NpzFile(ArrayFile):
+    def arrays(self, path: Path) -> dict[str, Array]:
+        @contextmanager
+        def member(name: str) -> Iterator[IO[bytes]]:
+            with zipfile.ZipFile(path) as archive, archive.open(name) as stream:
+                yield stream
 
-    with zipfile.ZipFile(path) as archive:
-        names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
-    return {name: _npy_array(f"{path}, array {quote(name)},", partial(member, f"{name}.npy")) for name in names}
-
-
-def open_safetensors(path: Path) -> dict[str, Array]:
-    def chunks(name: str, rows: int) -> Iterator[np.ndarray]:
-        # Through torch, since NumPy has no bfloat16.
-        with safetensors.safe_open(path, "pt") as file:
-            tensor = file.get_slice(name)
-            for part in _slices(tensor, tensor.get_shape()[0], rows):
-                yield (part.float() if part.is_floating_point() and part.itemsize < 4 else part.clone()).numpy()
-
-    with safetensors.safe_open(path, "numpy") as file:
-        return {name: Array(tuple(file.get_slice(name).get_shape()), partial(chunks, name)) for name in file.keys()}  # noqa: SIM118
+        with zipfile.ZipFile(path) as archive:
+            names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
+        return {name: _npy_array(f"{path}, array {quote(name)},", partial(member, f"{name}.npy")) for name in names}
 
 
-def open_mat(path: Path) -> dict[str, Array]:
-    """SciPy reads a variable whole. The format holds at most 2 GiB in one."""
-    import scipy.io
-    import scipy.sparse
+class SafetensorsFile(ArrayFile):
+    def arrays(self, path: Path) -> dict[str, Array]:
+        def chunks(name: str, rows: int) -> Iterator[np.ndarray]:
+            # Through torch, since NumPy has no bfloat16.
+            with safetensors.safe_open(path, "pt") as file:
+                tensor = file.get_slice(name)
+                for part in _slices(tensor, tensor.get_shape()[0], rows):
+                    yield (part.float() if part.is_floating_point() and part.itemsize < 4 else part.clone()).numpy()
 
-    def chunks(name: str, rows: int) -> Iterator[np.ndarray]:
-        array = scipy.io.loadmat(path, variable_names=[name])[name]
-        if scipy.sparse.issparse(array):
-            yield from (part.toarray() for part in _slices(array.tocsr(), array.shape[0], rows))
-            return
-        if array.dtype == object:
-            array = np.array([cell.item() if cell.size else "" for cell in array.ravel()]).reshape(array.shape)
-        yield from _slices(array, len(array), rows)
+        with safetensors.safe_open(path, "numpy") as file:
+            names = file.keys()
+            return {name: Array(tuple(file.get_slice(name).get_shape()), partial(chunks, name)) for name in names}
 
-    if scipy.io.matlab.matfile_version(str(path))[0] == 2:
-        raise InputError(f"{path} is a MATLAB 7.3 (HDF5) file. Save it with save(…, '-v7'), in shards if it is large.")
-    variables = scipy.io.whosmat(path)
-    return {name: Array(shape, partial(chunks, name)) for name, shape, kind in variables if kind != "struct"}
+
+class MatFile(ArrayFile):
+    def arrays(self, path: Path) -> dict[str, Array]:
+        """SciPy reads a variable whole. The format holds at most 2 GiB in one."""
+        import scipy.io
+        import scipy.sparse
+
+        def chunks(name: str, rows: int) -> Iterator[np.ndarray]:
+            array = scipy.io.loadmat(path, variable_names=[name])[name]
+            if scipy.sparse.issparse(array):
+                yield from (part.toarray() for part in _slices(array.tocsr(), array.shape[0], rows))
+                return
+            if array.dtype == object:
+                array = np.array([cell.item() if cell.size else "" for cell in array.ravel()]).reshape(array.shape)
+            yield from _slices(array, len(array), rows)
+
+        if scipy.io.matlab.matfile_version(str(path))[0] == 2:
+            raise InputError(
+                f"{path} is a MATLAB 7.3 (HDF5) file. Save it with save(…, '-v7'), in shards if it is large."
+            )
+        variables = scipy.io.whosmat(path)
+        return {name: Array(shape, partial(chunks, name)) for name, shape, kind in variables if kind != "struct"}

@@ -15,6 +15,8 @@ import pyarrow.csv
 
 from fedrf.data.formats.blocks import check_width
 from fedrf.data.formats.cells import looks_numeric, tidy
+from fedrf.data.formats.tables import TableFile
+from fedrf.data.options import ReadOptions
 from fedrf.errors import InputError, reading
 
 # In order of preference: a file with semicolons and decimal commas also splits evenly at its commas.
@@ -33,11 +35,11 @@ def _length(cells: Sequence[str]) -> int:
     return next((length for length in range(len(cells), 0, -1) if cells[length - 1].strip()), 0)
 
 
-class DelimitedFile:
+class DelimitedFile(TableFile):
     """A CSV or TSV file, perhaps compressed. ``names`` is its header, with "" for a column that has no name."""
 
-    def __init__(self, path: Path, encoding: str) -> None:
-        self.path, self._encoding = path, encoding
+    def __init__(self, path: Path, options: ReadOptions) -> None:
+        self.path, self._encoding = path, options.encoding
         lines = self._first_lines()
         self._longest = max(map(len, lines), default=0)
         with reading(path, "a table"):
@@ -48,6 +50,7 @@ class DelimitedFile:
         self._header = (cells + [""] * self._width)[: self._width]
         self.names = [tidy(cell) for cell in self._header]
         self._head = [cells for _, cells in records[header + 1 :] if len(cells) == self._width]
+        super().__init__(path, options, self.names)
 
     @contextmanager
     def _text(self) -> Iterator[io.TextIOWrapper]:
@@ -102,7 +105,6 @@ class DelimitedFile:
         raise InputError(f"{self.path} has no header that names all its {self._width} columns. Add one as a first row.")
 
     def head(self, places: Sequence[int]) -> list[pa.Array]:
-        """These columns of the first rows."""
         return [pa.array([cells[place] for cells in self._head], pa.string()) for place in places]
 
     def batches(self, places: Sequence[int]) -> Iterator[list[pa.Array]]:
@@ -198,7 +200,7 @@ class DelimitedFile:
 
     def where(self, row: int) -> str:
         line = next(islice(self._records(), row, None), None)
-        return f"{self.path}, line {line[0]}" if line else f"{self.path}, row {row}"
+        return f"{self.path}, line {line[0]}" if line else super().where(row)
 
 
 def _is_data(cells: list[str], below: list[list[str]]) -> bool:

@@ -9,6 +9,7 @@ import pyarrow.parquet
 
 from fedrf.data.formats.blocks import check_width
 from fedrf.data.formats.cells import tidy
+from fedrf.data.formats.tables import TableFile
 from fedrf.data.options import BLOCK_BYTES, ReadOptions
 from fedrf.errors import InputError, quote, reading
 
@@ -17,12 +18,12 @@ def _is_list(kind: pa.DataType) -> bool:
     return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
 
 
-class ParquetFile:
-    """``names`` are its columns. ``index`` are those that pandas wrote for a data frame's index."""
+class ParquetFile(TableFile):
+    """A file at ``path``, or its ``content`` in memory."""
 
     def __init__(self, path: Path, options: ReadOptions, content: bytes | None = None) -> None:
         self.path, self._content = path, content
-        self.names: list[str] = []
+        names: list[str] = []
         self._sources: list[tuple[str, int | None]] = []
         self._lengths: dict[str, int] = {}
         with reading(path, "Parquet"), self._open() as file:
@@ -30,34 +31,31 @@ class ParquetFile:
             check_width(path, len(schema))
             if len(set(schema.names)) < len(schema):
                 raise InputError(f"{path} has two columns of one name.")
-            self.index = {name for name in (schema.pandas_metadata or {}).get("index_columns", []) if type(name) is str}
+            index = {name for name in (schema.pandas_metadata or {}).get("index_columns", []) if type(name) is str}
             lists = [field.name for field in schema if _is_list(field.type) and field.name not in options.ignore]
             first = next(file.iter_batches(1, columns=lists), None) if lists else None
             for name in schema.names:
                 if first is not None and name in lists:
                     self._lengths[name] = length = max(1, len(first[name][0].as_py() or ()))
-                    check_width(path, len(self.names) + length)
+                    check_width(path, len(names) + length)
                     self._sources += [(name, place) for place in range(length)]
-                    self.names += [f"{tidy(name)}[{place}]" for place in range(length)]
+                    names += [f"{tidy(name)}[{place}]" for place in range(length)]
                 else:
                     self._sources.append((name, None))
-                    self.names.append(tidy(name))
+                    names.append(tidy(name))
+        super().__init__(path, options, names, index)
 
     def _open(self) -> pa.parquet.ParquetFile:
         source = self.path if self._content is None else pa.BufferReader(self._content)
         # Without these two, pyarrow holds a whole row group, which may be the whole file.
         return pa.parquet.ParquetFile(source, pre_buffer=False, buffer_size=1 << 16)
 
-    def head(self, places: Sequence[int]) -> list[pa.Array]:
-        return next(self.batches(places, 2000), [pa.array([], pa.float64())] * len(places))
-
-    def batches(self, places: Sequence[int], most: int = 65536) -> Iterator[list[pa.Array]]:
-        """These columns of every row, each as numbers or as text."""
+    def batches(self, places: Sequence[int]) -> Iterator[list[pa.Array]]:
         sources = [self._sources[place] for place in places]
         names = list(dict.fromkeys(name for name, _ in sources))
         fitting = BLOCK_BYTES // (8 * len(places) or 1)
         # Each column of each batch costs some Python, so a wide table gets larger blocks.
-        size = min(most, max(fitting, min(2048, 4 * fitting)))
+        size = min(65536, max(fitting, min(2048, 4 * fitting)))
         start = 0
         with reading(self.path, "Parquet"), self._open() as file:
             for batch in file.iter_batches(size, columns=names, use_threads=False):
@@ -85,6 +83,3 @@ class ParquetFile:
         if not length:
             return [column]
         return [pa.array(values, from_pandas=True) for values in column.to_numpy(False).reshape(-1, length).T]
-
-    def where(self, row: int) -> str:
-        return f"{self.path}, row {row}"

@@ -1,8 +1,10 @@
 """Files with named columns: which column is what, and their cells as numbers and names."""
 
 import re
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -19,8 +21,6 @@ from fedrf.data.formats.blocks import (
     refuse_gaps,
     unusable,
 )
-from fedrf.data.formats.delimited import DelimitedFile
-from fedrf.data.formats.parquet import ParquetFile
 from fedrf.data.options import ReadOptions
 from fedrf.errors import InputError, listing, quote
 
@@ -32,13 +32,13 @@ def _is_text(column: pa.Array) -> bool:
     return pa.types.is_string(column.type)
 
 
-class TableFile:
-    """A CSV, TSV or Parquet file, as a ``DataFile``."""
+class TableFile(ABC):
+    """A ``DataFile`` of a table with the header ``names``. Those in ``index`` name the rows, and are left out."""
 
-    def __init__(self, file: DelimitedFile | ParquetFile, options: ReadOptions) -> None:
-        self._file, self._options, self._decimal = file, options, options.decimal
-        self.path = path = file.path
-        names = self._file.names
+    delimiter = ""
+
+    def __init__(self, path: Path, options: ReadOptions, names: list[str], index: Collection[str] = ()) -> None:
+        self.path, self._options, self._decimal = path, options, options.decimal
         twice = [name for name, count in Counter(names).items() if name and count > 1 and name not in options.ignore]
         if twice:
             raise InputError(f"{path} has more than one column named {listing(twice)}. Rename them, or pass --ignore.")
@@ -47,12 +47,23 @@ class TableFile:
         coordinates = {"y", "Y"} if {"x", "X"} & set(names) and not options.label else set()
         self.label = find_label(path, [name for name in names if name not in coordinates], options)
         self.ignored = set(options.ignore) & set(names)
-        left_out = {self.label, *self.ignored, *(self._file.index if isinstance(self._file, ParquetFile) else ())}
+        left_out = {self.label, *self.ignored, *index}
         self.columns: list[str] | None = [n for n in names if n not in left_out and not _ROW_INDEX.fullmatch(n)]
+
+    @abstractmethod
+    def batches(self, places: Sequence[int]) -> Iterator[list[pa.Array]]:
+        """These columns of every row, each as numbers or as text."""
+
+    def head(self, places: Sequence[int]) -> list[pa.Array]:
+        """These columns of the first rows."""
+        return [column[:2000] for column in next(self.batches(places), [pa.array([], pa.float64())] * len(places))]
+
+    def where(self, row: int) -> str:
+        return f"{self.path}, row {row}"
 
     def text_columns(self) -> set[str]:
         names = self.columns or []
-        head = zip(names, self._file.head([self._places[name] for name in names]), strict=True)
+        head = zip(names, self.head([self._places[name] for name in names]), strict=True)
         texts = {name: column.drop_null().to_pylist() for name, column in head if _is_text(column)}
         return {name for name, values in texts.items() if not cells.mostly_numbers(values)}
 
@@ -62,7 +73,7 @@ class TableFile:
             return
         self._decimal, doubtful = cells.decimal_mark(text)
         # Where semicolons part the cells, a point groups thousands as often as not.
-        if doubtful and ("," in doubtful or (isinstance(self._file, DelimitedFile) and self._file.delimiter == ";")):
+        if doubtful and ("," in doubtful or self.delimiter == ";"):
             raise InputError(
                 f"{self.path}: {quote(doubtful)} may have a decimal mark or a thousands separator. "
                 "Pass --decimal point or --decimal comma."
@@ -74,11 +85,11 @@ class TableFile:
             raise InputError(f"{self.path} has no column {quote(selection.id)}. It has {listing(self._places)}.")
         names = [*selection.numbers, *selection.texts, *filter(None, [self.label, selection.id])]
         start = 0
-        for batch in self._file.batches([self._places[name] for name in names]):
+        for batch in self.batches([self._places[name] for name in names]):
             columns = dict(zip(names, batch, strict=True))
 
             def where(row: int, start: int = start) -> str:
-                return self._file.where(start + row)
+                return self.where(start + row)
 
             values = self._numbers(selection.numbers, columns, len(batch[0]), where)
             texts = [Names.of(columns[name]) for name in selection.texts]

@@ -7,15 +7,14 @@ from typing import Any
 
 from filelock import FileLock
 
-from fedrf import storage
 from fedrf.data.options import ReadOptions
 from fedrf.engines.flower.settings import read_settings
 from fedrf.errors import explain
 from fedrf.federation.messages import BadMessage
 from fedrf.run import control
+from fedrf.run.folder import SITE, SITE_FORMAT, SITE_LOCK
 from fedrf.run.site import Site
 
-STATE = "site.safetensors"
 _SETTINGS = {"data": str, "out": str, "device": "auto"}
 
 logger = logging.getLogger("fedrf")
@@ -44,12 +43,12 @@ def _answer(name: str, request: bytes, node_config: Mapping[str, Any]) -> bytes:
     site = Site(name, data, options, out, discreet=True, device=own["device"], overwrite=False)
     starts = control.is_control(request) and control.decode(request, "the server").get("action") != "finish"
     out.mkdir(parents=True, exist_ok=True)
-    with FileLock(out / ".site.lock"):  # A process that outlived its node may still be at work here.
+    with FileLock(out / SITE_LOCK):  # A process that outlived its node may still be at work here.
         # A new run must not be refused because the data has changed since the last one.
-        if (out / STATE).exists() and not starts:
-            site.load_state_dict(storage.load(out / STATE, "site"))
+        if (out / SITE).exists() and not starts:
+            site.load_state_dict(SITE_FORMAT.load(out / SITE))
         reply = site.answer(request)
         # A start that the site refuses leaves the earlier run as it was.
         if not (starts and "error" in control.decode(reply, name)):
-            storage.save(out / STATE, "site", site.state_dict())
+            SITE_FORMAT.save(out / SITE, site.state_dict())
     return reply

@@ -9,9 +9,8 @@ from flwr.serverapp import Grid, ServerApp
 from fedrf.config import Config
 from fedrf.engines.flower.grid import FlowerEngine
 from fedrf.engines.flower.settings import read_settings
-from fedrf.errors import InputError, explain, quote
+from fedrf.errors import InputError, MissingClients, explain, quote
 from fedrf.run.coordinator import run
-from fedrf.train import MissingClients
 
 _SETTINGS = {"sources": tuple, "target": str, "out": str, "resume": False, "overwrite": False, "timeout": 300.0}
 

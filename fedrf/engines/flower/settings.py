@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any, TypeVar
 
-from fedrf.config import Config
-from fedrf.data.options import ReadOptions
+from fedrf.config import TYPE_NAMES, Settings
 from fedrf.errors import InputError, listing
 
-Options = TypeVar("Options", Config, ReadOptions)
+Options = TypeVar("Options", bound=Settings)
 
 
 def read_settings(
@@ -32,7 +31,7 @@ def read_settings(
         if wanted is tuple and isinstance(value, str):
             values[name] = tuple(part.strip() for part in value.split(",") if part.strip())
         elif name in own and type(value) is not wanted and (wanted, type(value)) != (float, int):
-            words = {"bool": "true or false", "float": "a number"}.get(wanted.__name__, "text in quotes")
+            words = TYPE_NAMES[wanted] if wanted in (bool, float) else "text in quotes"
             raise InputError(f"In the {origin}, {name} must be {words}, not {value!r}.")
     chosen = {name: values.pop(name) for name in own}
     return kind(**values), chosen

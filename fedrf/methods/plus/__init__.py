@@ -4,66 +4,54 @@ Each step that could hurt a target with an unusual class mix is taken only as fa
 out. docs/training.md gives the reasons.
 """
 
-from typing import NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-import fedrf_kernels as fk
-from fedrf.federation.sketches import Sketches
-from fedrf.methods.plus.class_mix import balanced, estimate_mix, logit_offsets, pull_to_sources
-from fedrf.methods.plus.neighbours import propagate
+from fedrf.federation.local import GENTLE_PACE, Local, Progress
+from fedrf.federation.method import Method, Round
 from fedrf.methods.plus.normalisation import restandardise
-from fedrf.model.network import Model
+from fedrf.methods.plus.plan import make_plan
+from fedrf.model.backbones import Jitter
 
-__all__ = ["make_plan", "restandardise"]
-
-OVERCONFIDENCE = 2.0  # On images from another domain, a deep network errs about this much more than it expects to.
-TEMPERATURE = 0.3  # Propagation blurs the probabilities, and this makes them sharp again.
-
-
-class Plan(NamedTuple):
-    """What the target trains towards.
-
-    Attributes:
-        labels: Soft pseudo-labels of the target's sample, ``(rows, classes)``.
-        offsets: What is added to the logits while they are learned, ``(classes,)``.
-        goal: The sketch that the sources would have with the target's class mix, ``(2N,)``.
-        mix: The estimate of that mix, ``(classes,)``.
-    """
-
-    labels: Tensor
-    offsets: Tensor
-    goal: Tensor
-    mix: Tensor
+STEPS_PER_PLAN = 30
+STRONG_JITTER = 0.2  # A network learns from its own labels only if it sees harder images than those it labelled.
 
 
-@torch.no_grad()
-def make_plan(model: Model, sample: list[Tensor], sources: Sketches, random: fk.RandomFeatures) -> Plan:
-    """Pseudo-labels and a goal for the target, from what the model makes of a sample.
+class FedRFPlus(Method):
+    """The target keeps its ``Plan`` in ``local.memory``."""
 
-    Args:
-        model: The sources' averaged model, in evaluation mode.
-        sample: Batches of the target's rows, on the model's device.
-        sources: The sources' pooled sketch of each class.
-        random: The run's frequencies.
-    """
-    features = torch.cat([model.embed(x) for x in sample])
-    probabilities = model.classify(features).softmax(1).cpu()
-    labels = propagate(probabilities, torch.cat([model.represent(x) for x in sample]).cpu())
-    predicted = F.one_hot(labels.argmax(1), labels.shape[1]).float()
+    sources_rest = True  # Nothing about the target can then spoil the sources' model.
+    sketches_by_class = True
 
-    # A class that no source could sketch is represented by the target's own rows, and so is left where it is.
-    own = random.sketch(features, (predicted / predicted.sum(0).clamp(min=1)).to(features.device)).cpu()
-    counts = sources.counts[:-1]
-    per_class = torch.where(counts[:, None] > 0, sources.sketch[:-1], own)
-    mix = estimate_mix(per_class, predicted.mean(0) @ own, predicted.mean(0), counts > 0)
+    def adapt(self, local: Local, this: Round) -> Progress:
+        # On images the plan is renewed, since their neighbours improve as the network learns.
+        memory, on_images = local.memory, local.sample.ndim == 4
+        due = not memory or (on_images and local.feed.position >= int(memory["position"]) + STEPS_PER_PLAN)
+        if due and this.peer is not None:
+            sample = list(local.sample.split(256))
+            if not memory:
+                restandardise(local.model, sample)
+            plan = make_plan(local.model, sample, this.peer, local.random_features)
+            memory |= {name: value.to(local.device) for name, value in plan._asdict().items()}
+            memory["position"] = torch.tensor(local.feed.position)
+        loss = partial(self.loss, local, memory["goal"]) if memory else None
+        # The plan has settled the batch norms' statistics, so the model stays in evaluation mode.
+        return local.steps(loss, this.steps, this.learning_rate * GENTLE_PACE, training=False)
 
-    labels = (labels.log() / TEMPERATURE).softmax(1)
-    assumed = mix
-    error_rate = float(1 - probabilities.amax(1).mean()) * (OVERCONFIDENCE if sample[0].ndim == 4 else 1)
-    if pull := pull_to_sources(mix, counts, error_rate, len(labels)):
-        labels = labels.lerp(balanced(labels, counts / counts.sum()), pull)
-        assumed = mix.lerp(counts / counts.sum(), pull)
-    return Plan(labels, logit_offsets(labels, counts), assumed @ per_class, mix)
+    def loss(self, local: Local, peer: Tensor, features: Tensor, labels: Tensor | None) -> Tensor:
+        mmd = self.config.mmd_weight * (local.random_features.sketch(features) - peer).square().sum()
+        return mmd + self.pseudo_label_loss(local)
+
+    def pseudo_label_loss(self, local: Local) -> Tensor:
+        """Cross-entropy against the plan's labels, on a batch of their rows. It trains the classifier too."""
+        chosen = torch.randperm(len(local.sample), device=local.device)[: self.config.batch_size]
+        noise = STRONG_JITTER if isinstance(local.model.scaler, Jitter) else local.noise
+        logits = local.model.classify(local.embed(local.sample[chosen], noise))
+        return F.cross_entropy(logits + local.memory["offsets"], local.memory["labels"][chosen])
+
+    def conclude(self, local: Local) -> dict[str, Any]:
+        return {"mix": local.memory.get("mix")}

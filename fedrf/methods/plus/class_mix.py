@@ -4,9 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-RIDGE = 100.0  # Times the part of the target's sketch that no mix explains.
+RIDGE = 100.0  # The penalty is this many times the part of the target's sketch that no mix explains.
 SAME_MIX, OTHER_MIX = 0.4, 0.7  # Gaps between two mixes, in units of the classifier's expected error rate.
-RARE, SMALLEST_SHARE = 0.4, 0.02  # Of an equal share.
+RARE = 0.4  # A class is rare if it has at most this fraction of an equal share.
+SMALLEST_SHARE = 0.02  # This fraction of an equal share is added to every share, so that its logarithm is finite.
 ROWS_PER_CLASS = 15  # With fewer, even a target drawn from the sources' mix is far from it.
 
 

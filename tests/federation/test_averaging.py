@@ -5,9 +5,16 @@ import pytest
 import torch
 from torch import nn
 
+from fedrf.federation import averaging
+from fedrf.federation.averaging import FULL_WEIGHT, Update
 from fedrf.federation.messages import Reply
-from fedrf.federation.server import FULL_WEIGHT, average
-from tests.federations import federation, same_weights
+from fedrf.federation.server import Phase
+from fedrf.train import train
+from tests.federations import blobs, clients, federation, same_weights
+
+
+def average(states, rows):
+    return averaging.average(list(map(Update, states, rows)))
 
 
 def test_clients_weigh_as_their_rows_and_the_inputs_are_left_alone():
@@ -37,16 +44,22 @@ def test_batch_norm_statistics_are_averaged_and_the_counter_stays_an_integer():
     assert mean["num_batches_tracked"] == 7
 
 
-def reply_with(server, value, rows):
-    weights = {key: torch.full_like(each, value) for key, each in server.model.weights(["classifier"]).items()}
-    return Reply(serial=1, versions={}, rows=torch.tensor(rows), weights=weights)
+def one_round(server, values, rows=10):
+    """A round in which these sources, in this order, send a classifier that is filled with their value."""
+
+    def reply(value):
+        weights = {key: torch.full_like(each, value) for key, each in server.model.weights(["classifier"]).items()}
+        return Reply(serial=server.serial, versions={}, rows=torch.tensor(rows), weights=weights)
+
+    server.phase = Phase.WARM_UP
+    next(train(server, lambda _: {name: server.channel.codec.encode(reply(value)) for name, value in values}))
 
 
 def test_arrival_order_does_not_change_a_bit():
-    server, _ = federation(local_steps=10)
+    server, _ = federation(clients() | {"c": blobs(10, seed=3)}, local_steps=10)
     results = set()
     for order in permutations({"a": 1e20, "b": 1.0, "c": -1e20}.items()):
-        server.aggregate({name: reply_with(server, value, 10) for name, value in order})
+        one_round(server, order)
         results.add(server.model.classifier.bias[0].item())
     assert len(results) == 1
     assert server.versions["classifier"] == 7
@@ -54,14 +67,14 @@ def test_arrival_order_does_not_change_a_bit():
 
 def test_the_last_average_stands_in_for_a_silent_source():
     server, _ = federation(local_steps=10)
-    server.aggregate({name: reply_with(server, 10.0, 10) for name in "ab"})
-    server.aggregate({"a": reply_with(server, 0.0, 10)})
+    one_round(server, [("a", 10.0), ("b", 10.0)])
+    one_round(server, [("a", 0.0)])
     assert server.model.classifier.bias.tolist() == pytest.approx([2.0] * 3)
 
 
 def test_a_round_without_rows_leaves_the_model_and_warns(caplog):
     server, _ = federation(local_steps=10)
     before = copy.deepcopy(server.model)
-    server.aggregate({name: reply_with(server, 5.0, 0) for name in "ab"})
+    one_round(server, [("a", 5.0), ("b", 5.0)], rows=0)
     assert same_weights(before, server.model)
     assert "reported 0 rows" in caplog.text

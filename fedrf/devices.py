@@ -1,0 +1,32 @@
+"""Choosing a device, and moving tensors to and from it."""
+
+import torch
+from torch import Tensor
+
+
+def choose_device(name: str) -> torch.device:
+    """The device that a setting names, if this machine has it."""
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    kind, _, number = name.partition(":")
+    if name != "cpu" and not (kind == "cuda" and (name == kind or number.isdecimal())):
+        raise ValueError(f"device must be auto, cpu, cuda or cuda:N, not {name!r}.")
+    if kind == "cuda" and int(number or 0) >= torch.cuda.device_count():
+        raise ValueError(f"device is {name!r}, but this machine has {torch.cuda.device_count()} CUDA devices.")
+    return torch.device(name)
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """From pinned memory, a copy to a GPU runs while Python queues the next step."""
+    pinned = tensor.pin_memory() if tensor.is_cpu and device.type == "cuda" else tensor
+    return pinned.to(device, non_blocking=tensor.is_cpu)
+
+
+def has_fast_bfloat16(device: torch.device) -> bool:
+    """NVIDIA's cards have it from Ampere on. On ROCm the capability means something else, so the name decides."""
+    if device.type != "cuda":
+        return False
+    card = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return card.gcnArchName.startswith(("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12"))
+    return card.major >= 8

@@ -1,0 +1,78 @@
+"""What a method of adaptation decides. The rest of a run is the same for all of them."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from fedrf.config import Config
+from fedrf.devices import to_device
+from fedrf.federation.local import Local, Progress
+from fedrf.federation.sketches import Sketches
+from fedrf.model.network import Model
+
+
+class Round(NamedTuple):
+    """What a client has for one round: ``peer`` is the other side's sketch, and ``sums`` go to the target alone."""
+
+    steps: int
+    learning_rate: float
+    peer: Sketches | None
+    sums: Tensor | None
+
+
+class Method:
+    """Most methods say only what is ``averaged`` and what their ``loss`` is. One without gradient steps has ``sums``.
+
+    Clients may share one instance, so what a client must remember goes into its ``local.memory``.
+
+    Attributes:
+        adapts: Whether the warm-up ends. If it does not, no sketch is sent and the target never trains.
+        sources_rest: Whether the target adapts alone, from what the sources sent when the warm-up ended.
+        sketches_by_class: Whether a source sends one sketch for each class.
+        rounds: How many there are, the warm-up included.
+    """
+
+    adapts, sources_rest, sketches_by_class = True, False, False
+
+    def __init__(self, config: Config) -> None:
+        self.config, self.rounds = config, config.rounds
+
+    def projection(self) -> nn.Module:
+        """The model's layer between its features and its classifier."""
+        return nn.Identity()
+
+    def averaged(self, model: Model, is_target: bool) -> set[str]:
+        """The parts of the model that a client sends to be averaged after the warm-up."""
+        return set()
+
+    def loss(self, local: Local, peer: Tensor, features: Tensor, labels: Tensor | None) -> Tensor:
+        """One step's loss, given the other side's sketch ``(2N,)``. The target has no labels."""
+        raise NotImplementedError
+
+    def pace(self, local: Local) -> float:
+        """The share of the learning rate for steps on ``loss``."""
+        return local.pace
+
+    def adapt(self, local: Local, this: Round) -> Progress:
+        """A client's work in a round after the warm-up."""
+        if this.peer is None:
+            return local.supervised(this.steps, this.learning_rate)
+        loss = partial(self.loss, local, to_device(this.peer.whole(), local.device))
+        return local.steps(loss, this.steps, this.learning_rate * self.pace(local))
+
+    def announce(self, local: Local) -> dict[str, Tensor]:
+        """Whole parts of the model that the target sets for everyone before the first round."""
+        return {}
+
+    def empty_sums(self, model: Model) -> Tensor | None:
+        """The ``sums`` of no rows. They give the shape and dtype, and stand in for a source that is silent."""
+        return None
+
+    def sums(self, local: Local) -> Tensor | None:
+        """What a source sends beside its sketch when the warm-up ends. The target gets all of them, stacked."""
+        return None
+
+    def conclude(self, local: Local) -> dict[str, Any]:
+        """The target's last work. It returns fields for its last ``Reply``."""
+        return {}
