@@ -29,3 +29,15 @@ def trained(tmp_path_factory, data):
     out = tmp_path_factory.mktemp("runs") / "c"
     succeed("train", data, "--target", "c", "--out", out, *QUICK, "--local-steps", 30, "--holdout", 0.2)
     return out
+
+
+@pytest.fixture(scope="session")
+def odd_names(tmp_path_factory):
+    """A finished run whose classes and clients are named like formulas and markup."""
+    from tests.support import ODD_NAMES, QUICK, patients, succeed, write_clients
+
+    folder = tmp_path_factory.mktemp("odd")
+    frames = {name: patients(seed=seed).replace({"label": ODD_NAMES}) for seed, name in enumerate(["<i>a", "c"])}
+    data = write_clients(folder / "data", frames)
+    succeed("train", data, "--target", "c", "--out", folder, *QUICK, "--overwrite", "--local-steps", 30)
+    return folder

@@ -24,6 +24,9 @@ def clients(rows=150, **options):
     return {name: blobs(rows, seed=seed, **options) for seed, name in enumerate(["a", "b", "target"])}
 
 
+SHIFTED = clients(200) | {"target": blobs(200, seed=2, offset=torch.tensor([2.0, -2, 2, 2, -2, 2]))}
+
+
 def stripes(rows, seed):
     """Noisy images with lines across (class 0) or down (class 1)."""
     random = torch.Generator().manual_seed(seed)

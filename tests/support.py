@@ -16,6 +16,7 @@ from fedrf.data.options import ReadOptions
 from fedrf.data.schema import Schema, merge
 
 QUICK = ("--rounds", 4, "--local-steps", 3, "--feature-dim", 16, "--num-frequencies", 32, "--quiet")
+ODD_NAMES = {"sick": "=1+1", "well": "<b>$5 & $6</b>"}
 
 
 def patients(rows=60, seed=0, shift=0.0):

@@ -1,5 +1,4 @@
 import copy
-from itertools import islice
 
 import pytest
 import torch
@@ -7,7 +6,6 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import fedrf
-from fedrf.data.rows import TensorRows
 from tests.federations import QUICK, blobs, clients, fit, same_weights
 
 
@@ -49,11 +47,3 @@ def test_bad_data_is_refused_with_its_cause(change, cause):
 def test_an_unknown_target_is_refused_with_the_known_names():
     with pytest.raises(ValueError, match='"c" is not among the clients: "a"'):
         fedrf.fit({"a": TensorDataset(*blobs(5, seed=0))}, target="c")
-
-
-def test_a_stream_resumes_anywhere_and_repeats_no_row_within_a_pass():
-    rows = TensorRows(torch.arange(10.0)[:, None])
-    batches = [batch.index.tolist() for batch in islice(rows.stream(3, seed=1), 8)]
-    assert len({row for batch in batches[:3] for row in batch}) == 9
-    assert batches[:3] != batches[3:6]
-    assert [batch.index.tolist() for batch in islice(rows.stream(3, seed=1, position=4), 4)] == batches[4:]

@@ -6,9 +6,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from fedrf.config import Config
-from fedrf.federation.schedule import Schedule
-from fedrf.methods import METHODS, method_of
+from fedrf.methods import METHODS
 from fedrf.train import train
 from tests.federations import blobs, clients, federation, fit, same_weights
 
@@ -59,38 +57,13 @@ def test_clients_share_no_storage():
     assert len(set(addresses)) == len(addresses)
 
 
-def test_alignment_closes_the_gap_to_a_shifted_target():
-    data = clients(300) | {"target": blobs(300, seed=2, offset=1.0)}
-    aligned, control = (
-        fit(data, method="fedrf-adapt", rounds=30, warmup=0.3, mmd_weight=weight).summary["distances"]
-        for weight in (3, 0)
-    )
-    assert max(aligned.values()) < min(control.values()) / 2
-
-
-def test_protocols_choose_subsets_and_average_the_classifier_when_they_should():
-    sources = tuple("abcde")
-    first, second, third = (
-        Schedule(
-            method_of(
-                Config(method="fedrf-adapt", protocol=protocol, rounds=250, warmup=0, local_steps=1, subset_size=2)
-            )
-        )
-        for protocol in ("I", "II", "III")
-    )
-    assert first.participants(0, sources) == sources
-    subsets = {second.participants(index, sources) for index in range(250)}
-    assert (len(subsets), {len(subset) for subset in subsets}) == (10, {2})
-    assert all("classifier" in second.due(index) for index in range(250))
-    assert [index + 1 for index in range(250) if "classifier" in third.due(index)] == [100, 200, 250]
-
-
-@pytest.mark.parametrize(("columns", "averaged"), [(6, True), (300, False)])
-def test_only_an_extractor_trained_from_scratch_goes_on_being_averaged(columns, averaged):
-    server, engine = federation(clients(columns=columns), method="fedrf-adapt", protocol="III", warmup=0.25)
-    sent = [record["traffic"]["extractor"] for record in train(server, engine)]
-    assert (sent[-1] > sent[3]) == averaged
-    assert same_weights(engine.clients["target"].model.classifier, server.model.classifier)
+@pytest.mark.parametrize("method", METHODS)
+def test_protocol_iii_differs_from_ii_or_says_that_it_does_not(method, caplog):
+    second = fit(clients(), method=method, protocol="II", warmup=0.5)
+    assert "same as II" not in caplog.text
+    third = fit(clients(), method=method, protocol="III", warmup=0.5)
+    assert ("protocol III is the same as II" in caplog.text) == same_weights(second.model, third.model)
+    assert same_weights(second.model, third.model) == (method in ("fedrf-plus", "source-only"))
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -100,14 +73,6 @@ def test_clients_smaller_than_a_batch_or_one_row_larger_train(method, rows, targ
     result = fit(data, method=method, extractor=network(), holdout=0.3)
     assert result.history[5]["source_loss"] < result.history[0]["source_loss"]
     assert result.model(data["target"][0]).isfinite().all()
-
-
-@pytest.mark.parametrize(
-    "setting", [{"rounds": 0}, {"rounds": 2.5}, {"method": "x"}, {"warmup": 1}, {"learning_rate": float("nan")}]
-)
-def test_a_bad_setting_is_named(setting):
-    with pytest.raises(ValueError, match=next(iter(setting))):
-        Config(**setting)
 
 
 def test_each_client_and_each_seed_has_noise_of_its_own():

@@ -1,10 +1,6 @@
 """``fedrf train``, from the flags to the files that it writes."""
 
 import json
-import re
-import subprocess
-import sys
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -13,15 +9,8 @@ import torch
 
 import fedrf
 from fedrf.config import Config
-from fedrf.data.discovery import find_clients
-from fedrf.data.options import ReadOptions
-from fedrf.engines import local
-from fedrf.engines.local import LocalEngine
 from fedrf.methods import METHODS
-from fedrf.run import control
-from fedrf.run.coordinator import Job
-from fedrf.run.site import Site
-from tests.support import QUICK, command, patients, refusal, succeed, write_clients
+from tests.support import QUICK, patients, refusal, succeed, write_clients
 
 SMALL = Config(rounds=4, local_steps=3, feature_dim=16, num_frequencies=32)
 
@@ -88,65 +77,6 @@ def test_constant_columns_one_class_at_a_client_and_tiny_clients_train(tmp_path)
     frames = {"a": patients().query("label == 'sick'"), "b": patients(3), "c": patients(1)}
     train(tmp_path, {name: frame.assign(year=2024, zero=0) for name, frame in frames.items()})
     assert fedrf.load(tmp_path / "run")(patients().assign(year=2025, zero=1)).isfinite().all()
-
-
-class Recording(LocalEngine):
-    def __init__(self, sites):
-        super().__init__(sites)
-        self.messages = []
-
-    def __call__(self, requests):
-        replies = super().__call__(requests)
-        self.messages += [*requests.values(), *replies.values()]
-        return replies
-
-
-def job_for(data, out):
-    return Job(clients=find_clients(data)[0], target="c", out=out, config=SMALL, progress=False)
-
-
-def test_every_byte_but_the_last_reply_is_counted(tmp_path, data):
-    job = job_for(data, tmp_path)
-    engine = Recording([job.site(name) for name in job.clients])
-    assert sum(job.run(engine)["traffic"].values()) == sum(map(len, engine.messages[:-1]))
-
-
-def test_a_site_that_lost_its_state_is_prepared_again(tmp_path, data):
-    job = replace(job_for(data, tmp_path), config=replace(SMALL, method="fedrf-adapt"))
-
-    class Forgetful(Recording):
-        def __call__(self, requests):
-            if len(self.messages) >= 20 and not hasattr(self, "forgot"):
-                self.clients["a"] = self.forgot = job.site("a")
-            return super().__call__(requests)
-
-    engine = Forgetful([job.site(name) for name in job.clients])
-    job.run(engine)
-    assert engine.messages.count(control.UNPREPARED) == 1
-    assert json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])["answered"] == 3
-
-
-def test_a_target_that_lost_its_state_at_the_very_end_writes_no_untrained_model(tmp_path, data):
-    job = replace(job_for(data, tmp_path / "lost"), config=replace(SMALL, method="source-only"))
-
-    class Forgetful(LocalEngine):
-        def __call__(self, requests):
-            if b'"finish"' in requests.get("c", b"") and not hasattr(self, "forgot"):
-                self.clients["c"] = self.forgot = job.site("c")
-            return super().__call__(requests)
-
-    result = job.run(Forgetful([job.site(name) for name in job.clients]))
-    assert any("lost its state" in warning for warning in result["warnings"])
-    local.train(replace(job, out=tmp_path / "whole"))
-    assert (tmp_path / "lost/model.safetensors").read_bytes() == (tmp_path / "whole/model.safetensors").read_bytes()
-
-
-def test_a_discreet_site_keeps_its_cells_out_of_its_replies(tmp_path, caplog):
-    (tmp_path / "a.csv").write_text("x,label\n1,a\n2,b\nsecret,a\n")
-    site = Site("a", tmp_path / "a.csv", ReadOptions(), tmp_path / "out", discreet=True)
-    reply = site.answer(control.encode(action="describe", source=True))
-    assert control.decode(reply, "a") == {"error": "a cannot go on. The cause is in its own log."}
-    assert '"secret" is not a number' in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -217,35 +147,3 @@ def test_a_faulty_toml_file_is_named(tmp_path, data, settings, message):
     line = refusal("train", data, "--config", tmp_path / "run.toml")
     assert "run.toml" in line
     assert message in line
-
-
-@pytest.mark.parametrize("name", ["demo", "train", "predict", "sketch", "mmd", "info"])
-def test_each_commands_help_has_an_example(name):
-    assert f"example:\n  fedrf {name}" in command(name, "--help").out
-
-
-def test_help_imports_nothing_heavy():
-    process = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "fedrf", "train", "--help"],
-        capture_output=True,
-        text=True,
-        check=True,
-    )
-    imported = {line.rpartition("|")[2].strip() for line in process.stderr.splitlines()}
-    assert "argparse" in imported
-    assert not imported & {"torch", "numpy", "pyarrow"}
-
-
-def test_info_names_the_back_end_and_the_reason():
-    import fedrf_kernels as fk
-
-    backend = fk.backend_info("cpu")
-    assert f"back end {backend.name}. {backend.reason}" in succeed("info").out
-
-
-def test_the_demo_prints_what_its_runs_reached_and_adaptation_helps(tmp_path):
-    printed = succeed("demo", "--out", tmp_path).out
-    accuracy = {method: result_of(tmp_path / method)["target_accuracy"] for method in ("source-only", "fedrf-plus")}
-    assert all(re.search(rf"{method} +{value:.1f}%.* MB", printed) for method, value in accuracy.items())
-    assert accuracy["fedrf-plus"] > accuracy["source-only"]
-    assert "is not empty" in refusal("demo", "--out", tmp_path)

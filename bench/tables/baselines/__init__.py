@@ -4,12 +4,8 @@ AdaBN is a ``Method``. The others exchange per-sample features or moments at eve
 product may carry, so they take over from ``source-only`` when its warm-up ends.
 """
 
-from bench.tables.baselines.adabn import AdaBN
-from bench.tables.baselines.autodial import autodial
-from bench.tables.baselines.fada import fada
-from bench.tables.baselines.fdan import fdan
-from bench.tables.baselines.fdann import fdann
+from bench.tables.baselines import adabn, autodial, fada, fdan, fdann
 
-METHODS = {"adabn": AdaBN}
-LOCKSTEP = {"autodial": autodial, "f-dan": fdan, "f-dann": fdann, "fada": fada}
+METHODS = {"adabn": adabn.AdaBN}
+LOCKSTEP = {"autodial": autodial.autodial, "f-dan": fdan.fdan, "f-dann": fdann.fdann, "fada": fada.fada}
 BASELINES = [*METHODS, *LOCKSTEP]
