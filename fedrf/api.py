@@ -22,7 +22,7 @@ class Result:
     """What ``fit`` returns.
 
     Attributes:
-        model: The target's network, in evaluation mode: samples in, class logits out.
+        model: The target's network, in evaluation mode: samples on any device in, class logits on that device out.
         target_accuracy: In percent, after the last round; None if the target has no labels.
         summary: Bytes sent, distances, the estimated class mix, scores and warnings, as JSON values.
         history: Losses, RF-MMD and bytes for each round.
@@ -79,7 +79,7 @@ def _check(name: str, rows: Rows, *, is_source: bool) -> int:
     """Refuse values that would spoil training, and return a source's largest label."""
     largest = 0
     for batch in rows.scan(rows_per_batch(rows.shape)):
-        if len(bad := batch.index[~batch.x.isfinite().reshape(len(batch.x), -1).all(1)]):
+        if len(bad := batch.index[~batch.x.isfinite().reshape(len(batch.x), -1).all(1).cpu()]):
             raise ValueError(f"{name}, row {int(bad[0])}: it holds NaN or infinity. Fill it in, or leave the row out.")
         if is_source:
             if not isinstance(batch.y, torch.Tensor):

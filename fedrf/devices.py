@@ -20,13 +20,3 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """From pinned memory, a copy to a GPU runs while Python queues the next step."""
     pinned = tensor.pin_memory() if tensor.is_cpu and device.type == "cuda" else tensor
     return pinned.to(device, non_blocking=tensor.is_cpu)
-
-
-def has_fast_bfloat16(device: torch.device) -> bool:
-    """NVIDIA's cards have it from Ampere on. On ROCm the capability means something else, so the name decides."""
-    if device.type != "cuda":
-        return False
-    card = torch.cuda.get_device_properties(device)
-    if torch.version.hip:
-        return card.gcnArchName.startswith(("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12"))
-    return card.major >= 8

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from fedrf.config import Config
 from fedrf.data.feed import Feed
 from fedrf.data.rows import Batch
-from fedrf.devices import has_fast_bfloat16, to_device
+from fedrf.devices import to_device
 from fedrf.federation.optimizer import Adam
 from fedrf.federation.sketches import SKETCH_ROWS, random_features
 from fedrf.model.backbones import Jitter
@@ -42,7 +42,8 @@ class Local:
         self.model, self.feed, self.is_target, self.device = model, feed, is_target, model.device
         self.random_features = random_features(config).to(self.device)
         # bfloat16 has float32's range, so it needs no loss scaling, whose checks would stall every step.
-        self.mixed_precision = has_fast_bfloat16(self.device)
+        # NVIDIA's cards before Ampere lack it. ROCm has it on every card, and reports a capability of 8 or more.
+        self.mixed_precision = self.device.type == "cuda" and torch.cuda.get_device_capability(self.device)[0] >= 8
         scaler = model.scaler
         self.noise = scaler.noise_for(len(feed) * num_sources) if isinstance(scaler, Scaler | Jitter) else 0.0
         self.pace = 1.0 if model.from_scratch else GENTLE_PACE

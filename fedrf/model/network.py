@@ -16,7 +16,7 @@ LOGIT_SCALE = 8.0  # Unit-norm features would otherwise need large weights for c
 
 
 class Model(nn.Module):
-    """Maps raw samples to class logits.
+    """Maps raw samples, on any device, to class logits on that same device.
 
     Attributes:
         from_scratch: Whether the extractor is deep and untrained. Such extractors drift apart unless averaged.
@@ -61,15 +61,16 @@ class Model(nn.Module):
         return self.scaler(x) if isinstance(self.scaler, Scaler) else self.extractor[:-1](x).float()
 
     def features(self, x: Tensor) -> Tensor:
-        """Unit-norm features of raw samples."""
-        return self.embed(x if self.frozen is None else self.frozen(x))
+        """Unit-norm features of raw samples, on the device that the samples are on."""
+        here = x.to(self.device)
+        return self.embed(here if self.frozen is None else self.frozen(here)).to(x.device)
 
     def classify(self, features: Tensor) -> Tensor:
         """Class logits of unit-norm features."""
         return self.classifier(LOGIT_SCALE * self.projection(features)).float()
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.classify(self.features(x))
+        return self.classify(self.features(x.to(self.device))).to(x.device)
 
     def weights(self, parts: Iterable[str] = PARTS) -> dict[str, Tensor]:
         """The ``state_dict`` entries of some parts. They share storage with the model."""

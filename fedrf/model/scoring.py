@@ -57,7 +57,7 @@ def score(model: Model, rows: Rows, predict: Callable[[Tensor], Tensor] | None =
 
     Rows with a negative label count as unlabelled. ``predict`` replaces the model's forward pass.
     """
-    num_classes, device = model.classifier.out_features, model.device
+    num_classes = model.classifier.out_features
     tally, confusion = empty_tally(num_classes), torch.zeros(num_classes, num_classes, dtype=torch.int64)
     model.eval()
     for batch in rows.scan(rows_per_batch(rows.shape)):
@@ -66,7 +66,7 @@ def score(model: Model, rows: Rows, predict: Callable[[Tensor], Tensor] | None =
         if int(batch.y.max()) >= num_classes:
             raise ValueError(f"The target has label {int(batch.y.max())}, but the sources have {num_classes} classes.")
         known = batch.y >= 0
-        logits, labels = (predict or model)(batch.x.to(device)).cpu()[known], batch.y[known].long()
+        logits, labels = (predict or model)(batch.x.to(model.device)).cpu()[known], batch.y[known].long()
         add_to_tally(tally, logits, labels)
         confusion.index_put_((labels, logits.argmax(1)), torch.tensor(1), accumulate=True)
     scores = scores_of(tally)
