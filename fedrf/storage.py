@@ -67,7 +67,7 @@ class Format:
 
     Attributes:
         kind: Its name, in the file and in errors.
-        upgrades: The first turns a state of version 1 into one of version 2, and so on. To change a format, add one.
+        upgrades: The first converts a state of version 1 into one of version 2, and so on. To change a format, add one.
     """
 
     kind: str

@@ -14,8 +14,7 @@ from typing import Any
 from bench.federation.deployment import Deployment
 from fedrf.config import Config
 from fedrf.data.discovery import find_clients
-from fedrf.engines import local
-from fedrf.run.coordinator import Job
+from fedrf.run.coordinator import Job, run
 
 LONG_ROUNDS: dict[str, Any] = {"rounds": 12, "local_steps": 35}  # As in docs/flower.md.
 
@@ -56,9 +55,7 @@ def measure(data: Path, target: str) -> Iterator[dict[str, Any]]:
         folder = Path(scratch)
         for name, settings in (("defaults", {}), ("long", LONG_ROUNDS)):
             start = time.monotonic()
-            local.train(
-                Job(clients=clients, target=target, out=folder / name, config=Config(**settings), progress=False)
-            )
+            run(Job(clients=clients, target=target, out=folder / name, config=Config(**settings), progress=False))
             yield _row("one process", target, folder / name, start)
         with Deployment(folder) as deployment:
             deployment.start(clients)
@@ -66,9 +63,9 @@ def measure(data: Path, target: str) -> Iterator[dict[str, Any]]:
             for name, path in clients.items():
                 deployment.start_node(name, path, port=meter.server_address[1])
             start = time.monotonic()
-            run = deployment.submit(sources=",".join(clients.keys() - {target}), target=target, **LONG_ROUNDS)
-            if "Finished." not in run.check(patience=3600):
-                raise RuntimeError(run.output)
+            submitted = deployment.submit(sources=",".join(clients.keys() - {target}), target=target, **LONG_ROUNDS)
+            if "Finished." not in submitted.check(patience=3600):
+                raise RuntimeError(submitted.output)
             yield _row("Flower", target, folder / f"{target}-out", start) | {"wire_bytes": meter.bytes}
 
 

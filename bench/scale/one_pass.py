@@ -38,7 +38,7 @@ def _run(data: Path, out: Path, rounds: int) -> dict[str, Any]:
     from fedrf.data.discovery import find_clients
     from fedrf.engines.local import LocalEngine
     from fedrf.run import control
-    from fedrf.run.coordinator import Job
+    from fedrf.run.coordinator import Job, run
     from fedrf.run.site import Site
 
     seconds = {"reading": 0.0, "training": 0.0, "finishing": 0.0}
@@ -59,7 +59,7 @@ def _run(data: Path, out: Path, rounds: int) -> dict[str, Any]:
     job = Job(clients=find_clients(data)[0], target="target", out=out, config=config, progress=False)
     fk.backend_info("cpu")  # Builds or loads the kernel, which is no part of a pass.
     start = time.perf_counter()
-    result = job.run(Timed([job.site(name) for name in job.clients]))
+    result = run(job, Timed(job.sites()))
     seconds["training"] = time.perf_counter() - start - sum(seconds.values())
     assert result is not None
     found = {f"{phase}_s": round(spent, 2) for phase, spent in seconds.items()}

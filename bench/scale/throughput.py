@@ -40,7 +40,7 @@ def plain_sketch(features: fk.RandomFeatures, x: Tensor, weights: Tensor | None 
 
 def _rounds(data: Path, out: Path, config: Config) -> Iterator[dict[str, Any]]:
     job = Job(clients=find_clients(data)[0], target="target", out=out, config=config)
-    sites = Handshake(LocalEngine([job.site(name) for name in job.clients]))
+    sites = Handshake(LocalEngine(job.sites()))
     sites.reach(list(job.clients), job.target, config)
     return train(Server(Task(**sites.agreed["task"]), method_of(config)), sites)
 

@@ -10,6 +10,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, NoReturn
 
+from fedrf.cli.info import fedrf_version
 from fedrf.config import TYPE_NAMES, Config
 from fedrf.data import formats
 from fedrf.data.options import ReadOptions
@@ -62,21 +63,13 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"error: {message}. See {self.prog} --help.\n")
 
 
-class _Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
-        from fedrf.cli.info import version_of
-
-        print(f"fedrf {version_of('fedrf')}")
-        parser.exit()
-
-
 def _build() -> tuple[_Parser, dict[str, _Parser]]:
     root = _Parser(
         prog="fedrf",
         description="Federated domain adaptation with random-feature MMD.",
         epilog="examples:\n  " + "\n  ".join(_EXAMPLES.values()),
     )
-    root.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    root.add_argument("--version", action="version", version=f"fedrf {fedrf_version()}")
     subparsers = root.add_subparsers(dest="command", metavar="COMMAND", required=True)
     commands: dict[str, _Parser] = {}
 

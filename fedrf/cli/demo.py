@@ -12,10 +12,9 @@ from sklearn.datasets import load_digits
 import fedrf_kernels as fk
 from fedrf.config import Config
 from fedrf.devices import choose_device
-from fedrf.engines import local
 from fedrf.errors import InputError
 from fedrf.report.facts import bytes_text
-from fedrf.run.coordinator import Job
+from fedrf.run.coordinator import Job, run
 from fedrf.run.folder import REPORT
 
 TARGET = "rotated"
@@ -68,7 +67,7 @@ def _demonstrate(folder: Path) -> None:
 
     lines = [f"\n{'method':<13}{'target accuracy':>15}{'sketches':>11}{'all bytes sent':>16}"]
     for method in METHODS:
-        result = local.train(Job(clients=clients, target=TARGET, out=folder / method, config=Config(method=method)))
+        result = run(Job(clients=clients, target=TARGET, out=folder / method, config=Config(method=method)))
         assert result is not None
         sketches, total = bytes_text(result["traffic"]["sketch"]), bytes_text(sum(result["traffic"].values()))
         lines.append(f"{method:<13}{result['target_accuracy']:>14.1f}%{sketches:>11}{total:>16}")

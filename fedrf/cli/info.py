@@ -5,9 +5,9 @@ from argparse import Namespace
 from importlib import metadata
 
 
-def version_of(distribution: str) -> str:
+def fedrf_version() -> str:
     try:
-        return metadata.version(distribution)
+        return metadata.version("fedrf")
     except metadata.PackageNotFoundError:
         return "(not installed)"
 
@@ -17,7 +17,7 @@ def info(_: Namespace) -> None:
 
     import fedrf_kernels as fk
 
-    print(f"fedrf {version_of('fedrf')}, torch {torch.__version__}, Python {platform.python_version()}")
+    print(f"fedrf {fedrf_version()}, torch {torch.__version__}, Python {platform.python_version()}")
     devices = {"cpu": f"{torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"}
     devices |= {f"cuda:{number}": torch.cuda.get_device_name(number) for number in range(torch.cuda.device_count())}
     for device, hardware in devices.items():

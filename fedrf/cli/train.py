@@ -27,20 +27,13 @@ def train(arguments: Namespace) -> None:
     check_target(target, clients)
 
     # These come only now, so that a slip above is reported without waiting for torch.
-    from fedrf.engines import distributed, local
-    from fedrf.run.coordinator import Job
+    from fedrf.engines import distributed
+    from fedrf.run.coordinator import Job, run
 
-    plain = ("cache", "resume", "overwrite", "checkpoint_seconds")
-    job = Job(
-        clients=clients,
-        target=target,
-        out=arguments.out,
-        config=Config(**given(arguments, Config)),
-        options=ReadOptions(**given(arguments, ReadOptions)),
-        progress=not getattr(arguments, "quiet", False),
-        **{name: getattr(arguments, name) for name in plain if name in arguments},
-    )
-    result = (distributed if "LOCAL_RANK" in os.environ else local).train(job)
+    config, options = Config(**given(arguments, Config)), ReadOptions(**given(arguments, ReadOptions))
+    found: dict[str, Any] = {"clients": clients, "target": target, "config": config, "options": options}
+    job = Job(**given(arguments, Job) | found, progress=not getattr(arguments, "quiet", False))
+    result = distributed.train(job) if "LOCAL_RANK" in os.environ else run(job)
     if result is not None:
         _print_summary(result, job.out)
 

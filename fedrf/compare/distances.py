@@ -47,8 +47,7 @@ def _sketch_like(path: Path, options: ReadOptions, like: Path, *, private: bool 
         raise InputError(f"{path} has text in {listing(sorted(texts))}, where {like} has numbers.")
     if private and options.fills and space.mean is None:
         raise _voids("filling gaps with the data's own means", "Fill them in beforehand")
-    own = data.description.categories
-    for note in unseen_notes(path, {name: set(own[name]) - set(space.categories[name]) for name in own}):
+    for note in unseen_notes(path, data.description.unseen(space.categories)):
         logger.warning("%s", note)
     if private and space.fitted_to and isinstance(model.features.bandwidth, Tensor):
         # A tensor marks a bandwidth as taken from some data. Here we can tell whether it was this data.

@@ -68,9 +68,7 @@ class ClientData:
 
     def notes(self, schema: Schema) -> list[str]:
         """Warnings about this client's data."""
-        own = self.survey.description.categories
-        unseen = {column: set(values) - set(schema.categories[column]) for column, values in own.items()}
-        return [*self.survey.notes, *unseen_notes(self.reader.path, unseen)]
+        return [*self.survey.notes, *unseen_notes(self.reader.path, self.survey.description.unseen(schema.categories))]
 
 
 def unseen_notes(path: Path | str, unseen: dict[str, set[str]]) -> list[str]:

@@ -64,6 +64,9 @@ class Description:
     def numbers(self) -> list[str]:
         return sorted((name for name in self.columns or () if name not in self.categories), key=natural)
 
+    def unseen(self, known: dict[str, list[str]]) -> dict[str, set[str]]:
+        return {column: set(values) - set(known[column]) for column, values in self.categories.items()}
+
     def public(self, *, source: bool, smallest_group: int) -> "Description":
         """What may leave the site. The target gives only its row count and its columns' names and kinds."""
         shared = (self.moments.present >= smallest_group) & source
@@ -77,12 +80,8 @@ class Description:
     def from_state(cls, state: dict[str, Any]) -> "Description":
         """Raises ValueError, or another error of a wrong type, unless ``state`` is a sound description."""
         self = replace(cls(**state), moments=Moments(*state["moments"].double().numpy()))
-        limits = [
-            (self.classes, MAX_CLASSES),
-            (self.columns or [], MAX_COLUMNS),
-            (list(self.named.keys()), MAX_COLUMNS),
-        ]
-        limits += [(self.empty, MAX_COLUMNS), *((values, MAX_CATEGORIES) for values in self.categories.values())]
+        limits = [(names, MAX_COLUMNS) for names in (self.columns or [], list(self.named.keys()), self.empty)]
+        limits += [(self.classes, MAX_CLASSES), *((values, MAX_CATEGORIES) for values in self.categories.values())]
         for names, limit in limits:
             if type(names) is not list or len(names) > limit or not all(type(name) is str for name in names):
                 raise ValueError("a list of names is malformed or too long")

@@ -31,15 +31,12 @@ class CachedRows(Rows):
 
 
 def cached_features(rows: Rows, frozen: nn.Module, name: str, folder: Path | None, device: torch.device) -> Rows:
-    """``rows`` passed through ``frozen``.
+    """The images in ``rows`` after the backbone ``frozen``, which is on ``device``.
 
     Args:
-        rows: The images.
-        frozen: The backbone, on ``device``.
         name: Tells this client and backbone from others that use the folder.
         folder: Where features are kept between runs; the caller must name another when the images change.
             Without one, they last as long as the result.
-        device: Where to compute.
     """
     if folder is None:
         # A mapped file outlives its name.

@@ -9,7 +9,7 @@ import torch
 from PIL import Image, ImageOps
 from torchvision.transforms.v2 import functional
 
-from fedrf.data.formats.blocks import Block, Names, Selection
+from fedrf.data.formats.blocks import Block, DataFile, Names, Selection
 from fedrf.data.options import BLOCK_BYTES, MAX_PIXELS
 from fedrf.errors import InputError, reading
 
@@ -65,19 +65,15 @@ def _classes(paths: list[tuple[str, ...]]) -> list[str]:
     return [folder[0] if folder else "" for folder in folders]
 
 
-class ImageFiles:
-    """A folder of image files, or a single one, as a ``DataFile``."""
+class ImageFiles(DataFile):
+    """A folder of image files, or a single one."""
 
     def __init__(self, path: Path, files: list[Path]) -> None:
         self.path, self._files = path, files
         self._names = [file.relative_to(path if path.is_dir() else path.parent) for file in files]
         self._classes = np.array(_classes([name.parts for name in self._names]))
-        self.columns: list[str] | None = None
+        self.columns, self.ignored = None, set()
         self.label = "folder" if any(self._classes) else ""
-        self.ignored: set[str] = set()
-
-    def text_columns(self) -> set[str]:
-        return set()
 
     def blocks(self, selection: Selection) -> Iterator[Block]:
         if selection.id:
@@ -85,14 +81,12 @@ class ImageFiles:
         rows = max(1, BLOCK_BYTES // (3 * selection.image_size**2))
         for start in range(0, len(self._files), rows):
             part = slice(start, start + rows)
-
-            def where(row: int, start: int = start) -> str:
-                return str(self._files[start + row])
-
             files = self._files[part]
             if selection.decode:
                 images = np.stack([read_image(file, selection.image_size) for file in files])
             else:
                 images = np.empty((len(files), 0))
             labels = Names.of(self._classes[part]) if self.label else None
-            yield Block(images, [], labels, [name.as_posix() for name in self._names[part]], where)
+            yield Block(
+                images, [], labels, [name.as_posix() for name in self._names[part]], list(map(str, files)).__getitem__
+            )

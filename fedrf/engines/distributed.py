@@ -14,7 +14,7 @@ import torch.distributed as dist
 from fedrf.devices import choose_device
 from fedrf.engines import ranks
 from fedrf.errors import InputError, explain, quote
-from fedrf.run.coordinator import Job
+from fedrf.run.coordinator import Job, run
 from fedrf.run.folder import CACHE, CHECKPOINT
 from fedrf.run.site import Site
 
@@ -23,14 +23,14 @@ def train(job: Job) -> dict[str, Any] | None:
     """This rank's part of the job. Rank 0 returns the result."""
     device = _own_device(job.config.device)
     store = ranks.join(device)
-    sites = {name: job.site(name, str(device)) for name in job.clients}  # A site opens nothing until it is asked.
+    sites = job.sites(str(device))
     if dist.get_rank() > 0:
         _serve(sites)
         shutil.rmtree(job.out / CACHE, ignore_errors=True)  # Rank 0 has removed only what its own machine sees.
         result = None
     else:
         engine = ClusterEngine(sites, [job.target, *sorted(job.clients.keys() - {job.target})])
-        result = replace(job, resume=job.resume or _has_own_checkpoint(store, job.out)).run(engine)
+        result = run(replace(job, resume=job.resume or _has_own_checkpoint(store, job.out)), engine)
         engine.stop()
     dist.destroy_process_group()
     return result

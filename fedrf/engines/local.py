@@ -1,29 +1,24 @@
 """All clients in this process, one after another. They still get nothing but bytes."""
 
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from collections.abc import Mapping
+from typing import Any, Generic, TypeVar
 
 from torch import nn
 
 from fedrf.data.rows import Rows
-from fedrf.devices import choose_device
 from fedrf.federation.client import Client
 from fedrf.federation.method import Method
 from fedrf.federation.server import Server
 from fedrf.federation.task import Task
 
-if TYPE_CHECKING:  # fedrf.fit needs none of the libraries that read files.
-    from fedrf.run.coordinator import Job
-    from fedrf.run.site import Site
-
-Member = TypeVar("Member", Client, "Site")
+Member = TypeVar("Member", bound=Any)
 
 
 class LocalEngine(Generic[Member]):
-    """The engine for clients that live here: bare ones, or sites with their files."""
+    """The engine for clients that live here: each a ``Client``, or a ``Site`` with its files."""
 
-    def __init__(self, clients: Iterable[Member]) -> None:
-        self.clients: dict[str, Member] = {client.name: client for client in clients}
+    def __init__(self, clients: Mapping[str, Member]) -> None:
+        self.clients = dict(clients)
 
     def __call__(self, requests: Mapping[str, bytes]) -> dict[str, bytes]:
         return {name: self.clients[name].answer(request) for name, request in requests.items()}
@@ -42,10 +37,5 @@ def federate(
     """A server and its clients, ready for ``train``."""
     sources = tuple(name for name in rows if name != target)
     task = Task(shape=next(iter(rows.values())).shape, num_classes=num_classes, sources=sources, target=target)
-    engine = LocalEngine(Client(name, rows[name], task, method, extractor=extractor) for name in rows)
+    engine = LocalEngine({name: Client(name, rows[name], task, method, extractor=extractor) for name in rows})
     return Server(task, method, extractor=extractor), engine
-
-
-def train(job: "Job") -> dict[str, Any] | None:
-    choose_device(job.config.device)  # A wrong name must show before the data is read, which may take long.
-    return job.run(LocalEngine(map(job.site, job.clients)))

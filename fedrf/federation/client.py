@@ -1,6 +1,6 @@
 """A client: its own rows, model and optimiser, behind one method that answers messages."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from fedrf.federation.local import Local
 from fedrf.federation.messages import SMALLEST_GROUP, Action, BadMessage, Reply, Request, part_of
 from fedrf.federation.method import Method, Round
 from fedrf.federation.schedule import Schedule
-from fedrf.federation.sketches import SKETCH_ROWS, Sketches, num_groups, sketch_groups
+from fedrf.federation.sketches import SKETCH_ROWS, num_groups, sketch_groups
 from fedrf.federation.task import Task
 from fedrf.model.network import build_model
 from fedrf.model.scaling import Scaler, moments_of
@@ -29,13 +29,10 @@ HELD_OUT_SEARCH = 2**18  # Held-out rows are scored among at most this many.
 
 
 class Client:
-    """A source, or the target if the task says so.
+    """A source, or the target if that is its name in the task.
 
     Args:
-        name: This client's name in ``task``.
         rows: Its samples. The target's labels, if any, are hidden at once.
-        task: What the sites agreed on.
-        method: The run's method, with its settings.
         extractor: The user's own network, which is copied.
         cache: A folder for a frozen backbone's features. Name another when the images change.
 
@@ -74,29 +71,25 @@ class Client:
         self.received: dict[str, Tensor] = {}
         self.unadapted: dict[str, Tensor] = {}
 
-    def answer(self, request: bytes) -> bytes:
-        """``handle``, in bytes. A request that fails its checks raises ``BadMessage`` and changes nothing."""
-        return self.codec.encode(self.handle(self.codec.decode(Request, request)))
-
-    def handle(self, request: Request) -> Reply:
-        """Take the averages that the request brings, then do what it asks."""
-        actions = {
-            Action.MOMENTS: self._moments,
-            Action.TRAIN: self._train,
-            Action.SKETCH: self._sketch_and_sums,
-            Action.CONCLUDE: self._conclude,
-        }
+    def answer(self, message: bytes) -> bytes:
+        """Take the averages that a request brings, then act. A bad one raises ``BadMessage`` and changes nothing."""
+        request = self.codec.decode(Request, message)
+        actions: dict[str, Any] = {Action.MOMENTS: self._on_moments, Action.SKETCH: self._on_sketch}
+        actions |= {Action.TRAIN: self._on_train, Action.CONCLUDE: self._on_conclude}
         if request.action not in actions:
             raise BadMessage(f"it asks for {request.action!r}, which is no action")
         self._take(request)
-        if self.versions != request.versions and request.action != Action.MOMENTS:
-            # This client has lost its state. Its versions tell the server what to send next time.
-            return Reply(serial=request.serial, versions=dict(self.versions), rows=torch.tensor(0))
-        if self.is_target and request.action in (Action.SKETCH, Action.TRAIN) and not self.unadapted:
-            self.unadapted = {key: value.clone() for key, value in self.model.weights().items()}
-        with self._own_randomness():
-            found = actions[Action(request.action)](request)
-        return Reply(serial=request.serial, versions=dict(self.versions), rows=torch.tensor(len(self.feed)), **found)
+        # A client that has lost its state does nothing. Its versions tell the server what to send next time.
+        found: dict[str, Any] = {"rows": torch.tensor(0)}
+        if self.versions == request.versions or request.action == Action.MOMENTS:
+            if self.is_target and request.action in (Action.SKETCH, Action.TRAIN) and not self.unadapted:
+                self.unadapted = self._snapshot()
+            with self._own_randomness():
+                found = actions[request.action](request) | {"rows": torch.tensor(len(self.feed))}
+        return self.codec.encode(Reply(serial=request.serial, versions=self.versions, **found))
+
+    def _snapshot(self) -> dict[str, Tensor]:
+        return {key: value.clone() for key, value in self.model.weights().items()}
 
     def _take(self, request: Request) -> None:
         """Load the averages that are new, so that one which arrives twice undoes no local training.
@@ -114,7 +107,7 @@ class Client:
         self.model.load_state_dict(weights, strict=False)
         self.versions |= {part: request.versions.get(part, 0) for part in sorted(new)}
 
-    def _moments(self, request: Request) -> dict[str, Any]:
+    def _on_moments(self, request: Request) -> dict[str, Any]:
         if self.is_target:
             return {"weights": self.method.announce(self.local)}
         if not isinstance(self.model.scaler, Scaler):
@@ -123,26 +116,25 @@ class Client:
         x = torch.cat([batch.x for batch in self.feed.sample(limit)])
         return {"moments": moments_of(x)} if len(x) >= SMALLEST_GROUP else {}
 
-    def _train(self, request: Request) -> dict[str, Any]:
+    def _on_train(self, request: Request) -> dict[str, Any]:
         # A deep network needs every step. A linear one would only fit its own rows more closely.
         eager = self.model.from_scratch and not self.is_target
         steps = self.schedule.steps(request.round, self.feed.position, eager=eager)
         learning_rate, found = self.schedule.learning_rate(request.round), {}
         if self.schedule.adapts(request.round):
-            peer = (
-                None if request.sketch is None or request.counts is None else Sketches(request.sketch, request.counts)
+            loss, seen = self.method.adapt(
+                self.local, Round(steps, learning_rate, request.sketches, request.source_sums)
             )
-            loss, seen = self.method.adapt(self.local, Round(steps, learning_rate, peer, request.source_sums))
             found = self._sketch(seen)
         else:
             loss = self.local.supervised(steps, learning_rate).loss
         return found | {"weights": self.model.weights(p for p in request.wanted if p in self.versions), "loss": loss}
 
-    def _sketch_and_sums(self, request: Request) -> dict[str, Any]:
+    def _on_sketch(self, request: Request) -> dict[str, Any]:
         sends_sums = not self.is_target and len(self.feed) >= SMALLEST_GROUP
         return self._sketch(self._features()) | {"sums": self.method.sums(self.local) if sends_sums else None}
 
-    def _conclude(self, request: Request) -> dict[str, Any]:
+    def _on_conclude(self, request: Request) -> dict[str, Any]:
         found = self.method.conclude(self.local) if self.is_target else {}
         if self.method.adapts:
             found |= self._sketch(self._features())
@@ -151,20 +143,19 @@ class Client:
             found["changed"] = (before.predicted != after.predicted).float().mean()
         if not self.is_target and self.config.holdout:
             found["tally"] = empty_tally(self.task.num_classes)
-            with torch.no_grad():
-                for batch in self.feed.sample(HELD_OUT_SEARCH, held_out=True):
-                    logits = self.model.classify(self.local.embed(batch.x))
-                    add_to_tally(found["tally"], logits.cpu(), self.feed.labels(batch))
+            for batch in self._features(HELD_OUT_SEARCH, held_out=True):
+                add_to_tally(found["tally"], self.model.classify(batch.x).detach().cpu(), self.feed.labels(batch))
         return found
 
     @torch.no_grad()
-    def _features(self) -> list[Batch]:
+    def _features(self, limit: int = SKETCH_ROWS, held_out: bool = False) -> Iterator[Batch]:
         """A sample of the client's rows, with their features in place of ``x``."""
-        return [batch._replace(x=self.local.embed(batch.x)) for batch in self.feed.sample(SKETCH_ROWS)]
+        for batch in self.feed.sample(limit, held_out=held_out):
+            yield batch._replace(x=self.local.embed(batch.x))
 
-    def _sketch(self, batches: Sequence[Batch]) -> dict[str, Any]:
+    def _sketch(self, seen: Iterable[Batch]) -> dict[str, Any]:
         """The sketch of these batches of features. A row that occurs twice counts once, with its first features."""
-        if not batches:
+        if not (batches := list(seen)):
             return {}
         index = torch.cat([batch.index for batch in batches])[:SKETCH_ROWS]
         first = torch.from_numpy(np.unique(index.numpy(), return_index=True)[1])
@@ -182,7 +173,7 @@ class Client:
             features = torch.cat([batch.x for batch in self._features()])
             return View(features.cpu(), self.model.classify(features).argmax(1).cpu())
 
-        adapted = {key: value.clone() for key, value in self.model.weights().items()}
+        adapted = self._snapshot()
         self.model.load_state_dict(self.unadapted, strict=False)
         before = look()
         self.model.load_state_dict(adapted, strict=False)

@@ -93,9 +93,8 @@ class Codec:
 
 
 def _check_header(header: dict[str, Any], expected: set[str]) -> None:
-    if header.keys() != expected or any(type(header[name]) is not _PLAIN_FIELDS[name] for name in expected):
-        raise BadMessage("its header is malformed")
-    if any(type(version) is not int for version in header["versions"].values()):
+    typed = header.keys() == expected and all(type(header[name]) is _PLAIN_FIELDS[name] for name in expected)
+    if not typed or any(type(version) is not int for version in header["versions"].values()):
         raise BadMessage("its header is malformed")
 
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -26,6 +27,17 @@ class Action(StrEnum):
     CONCLUDE = "conclude"
 
 
+class Sketches(NamedTuple):
+    """Mean random features ``(groups, 2N)``, and the rows ``(groups,)`` behind each. A group of 0 rows is all 0."""
+
+    sketch: Tensor
+    counts: Tensor
+
+    def whole(self) -> Tensor:
+        """The sketch of all groups together."""
+        return (self.counts / self.counts.sum()).to(self.sketch) @ self.sketch
+
+
 class BadMessage(ValueError):
     """A message that must not be used."""
 
@@ -47,6 +59,10 @@ class Message:
     weights: dict[str, Tensor] = field(default_factory=dict)
     sketch: Tensor | None = None
     counts: Tensor | None = None
+
+    @property
+    def sketches(self) -> Sketches | None:
+        return None if self.sketch is None or self.counts is None else Sketches(self.sketch, self.counts)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from fedrf.config import Config
 from fedrf.devices import to_device
 from fedrf.federation.local import Local, Progress
-from fedrf.federation.sketches import Sketches
+from fedrf.federation.messages import Sketches
 from fedrf.model.network import Model
 
 

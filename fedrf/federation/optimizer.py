@@ -1,12 +1,15 @@
 """Adam, with a flat state."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
 _SLOTS = ("mean", "square", "steps")
+_OPTIONS: dict[str, Any] = {"fused": True, "amsgrad": False, "maximize": False}
+_OPTIONS |= {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0}
 
 
 class Adam:
@@ -33,23 +36,9 @@ class Adam:
                 self.state[f"square.{name}"] = torch.zeros_like(parameter)
                 self.state[f"steps.{name}"] = torch.zeros((), device=parameter.device)
         means, squares, steps = ([self.state[f"{slot}.{name}"] for name in used] for slot in _SLOTS)
+        parameters: list[Tensor] = [self.parameters[name] for name in used]
         with torch.no_grad():
-            adam(
-                [self.parameters[name] for name in used],
-                list(used.values()),
-                means,
-                squares,
-                [],
-                steps,
-                fused=True,
-                amsgrad=False,
-                beta1=0.9,
-                beta2=0.999,
-                lr=learning_rate,
-                weight_decay=0.0,
-                eps=1e-8,
-                maximize=False,
-            )
+            adam(parameters, list(used.values()), means, squares, [], steps, lr=learning_rate, **_OPTIONS)
         return loss.detach()
 
     def load(self, state: Mapping[str, Tensor]) -> None:

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from fedrf.errors import MissingClients
 from fedrf.federation.channel import Channel, Exchange, ask_until
 from fedrf.federation.codec import Codec
-from fedrf.federation.messages import Action, Reply, Request
+from fedrf.federation.messages import Action, Reply, Request, Sketches
 from fedrf.federation.method import Method
 from fedrf.federation.schedule import Schedule
-from fedrf.federation.sketches import Sketches, distance
+from fedrf.federation.sketches import distance
 from fedrf.federation.task import Task
 from fedrf.model.network import PARTS, build_model
 from fedrf.model.scaling import Scaler
@@ -125,8 +125,8 @@ class Server:
         """Note which model each client holds, keep new sketches and sums, and forget old sketches."""
         for name, reply in replies.items():
             self.held[name] = reply.versions
-            if reply.sketch is not None and reply.counts is not None and reply.counts.any():
-                self.sketches[name], self.sketched_in[name] = Sketches(reply.sketch, reply.counts), self.round
+            if (sent := reply.sketches) and sent.counts.any():
+                self.sketches[name], self.sketched_in[name] = sent, self.round
             if reply.sums is not None and self.sums is not None and name in self.task.sources:
                 self.sums[self.task.sources.index(name)] = reply.sums
         if not self.schedule.sources_rest(self.round):  # The sketch of a model that no longer changes stays true.

@@ -1,7 +1,6 @@
 """Making, pooling and comparing the sketches that clients send."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,21 +8,10 @@ from torch.nn import functional as F
 
 import fedrf_kernels as fk
 from fedrf.config import Config
-from fedrf.federation.messages import SMALLEST_GROUP
+from fedrf.federation.messages import SMALLEST_GROUP, Sketches
 
 BANDWIDTH = 1.0  # Features lie on the unit sphere, so one σ suits all data.
 SKETCH_ROWS = 4096  # More would shrink a sketch's sampling error far below that of its random features.
-
-
-class Sketches(NamedTuple):
-    """Mean random features ``(groups, 2N)``, and the rows ``(groups,)`` behind each. A group of 0 rows is all 0."""
-
-    sketch: Tensor
-    counts: Tensor
-
-    def whole(self) -> Tensor:
-        """The sketch of all groups together."""
-        return (self.counts / self.counts.sum()).to(self.sketch) @ self.sketch
 
 
 def random_features(config: Config) -> fk.RandomFeatures:

@@ -1,6 +1,6 @@
 """The methods of adaptation, one file or folder each. This table is all that knows their names."""
 
-from importlib import import_module
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -9,13 +9,12 @@ if TYPE_CHECKING:
 
 # They are imported on first use, since the command line lists them without loading torch.
 METHODS = {
-    "fedrf-plus": "plus.FedRFPlus",
-    "fedrf-adapt": "adapt.FedRFAdapt",
-    "fedrf-tca": "tca.FedRFTCA",
-    "source-only": "source_only.SourceOnly",
+    "fedrf-plus": "plus:FedRFPlus",
+    "fedrf-adapt": "adapt:FedRFAdapt",
+    "fedrf-tca": "tca:FedRFTCA",
+    "source-only": "source_only:SourceOnly",
 }
 
 
 def method_of(config: "Config") -> "Method":
-    module, _, name = METHODS[config.method].partition(".")
-    return getattr(import_module(f"{__name__}.{module}"), name)(config)
+    return resolve_name(f"{__name__}.{METHODS[config.method]}")(config)

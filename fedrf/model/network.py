@@ -92,8 +92,6 @@ def build_model(
 
     Args:
         shape: The shape of one sample.
-        num_classes: The number of logits.
-        config: The run's settings.
         projection: Makes the method's layer between the features and the classifier.
         extractor: The user's own network, which is copied and gets the samples as they are.
         pretrained: Whether to fetch a backbone's weights. Pass False when a saved state will be loaded.

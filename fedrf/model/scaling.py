@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 WIDE = 256  # From this many columns, a row is treated as one feature vector rather than as separate measurements.
-LARGEST_SCORE = 8.0  # In standard deviations. One wild value must not drown the rest of its row.
+LARGEST_SCORE = 8.0  # Values are clipped at this many standard deviations, so that none drowns the rest of its row.
 MOMENTS = 5  # Per column: mean and variance, the same of the square root, and the share of negative values.
 
 

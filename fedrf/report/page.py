@@ -14,7 +14,7 @@ from fedrf.model.scoring import View
 from fedrf.report import figures
 from fedrf.report.facts import bytes_text, facts_of
 
-MOST_CLASSES, MOST_CLIENTS = 24, 10  # In a table.
+MOST_CLASSES, MOST_CLIENTS = 24, 10  # A table shows at most this many.
 
 
 def _image(svg: str) -> str:

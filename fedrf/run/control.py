@@ -1,4 +1,4 @@
-"""The messages around training: ``describe`` and ``prepare`` before it, ``finish`` after it."""
+"""The handshake's messages: ``describe`` and ``prepare`` before training, and ``finish`` after it."""
 
 from typing import Any
 

@@ -19,6 +19,8 @@ from tqdm import tqdm
 from fedrf import storage
 from fedrf.config import Config
 from fedrf.data.options import ReadOptions
+from fedrf.devices import choose_device
+from fedrf.engines.local import LocalEngine
 from fedrf.errors import InputError, MissingClients, check_target, explain, listing
 from fedrf.federation.server import Phase, Server
 from fedrf.federation.task import Task
@@ -36,30 +38,47 @@ class Engine(Protocol):
 
     def __call__(self, requests: Mapping[str, bytes], /) -> Mapping[str, bytes]: ...
 
-    def state_dict(self) -> dict[str, Any]: ...
+    def state_dict(self) -> dict[str, Any]:
+        """Nothing, by default: each site then keeps its state on its own disk."""
+        return {}
 
-    def load_state_dict(self, state: dict[str, Any], /) -> None: ...
+    def load_state_dict(self, state: dict[str, Any], /) -> None:
+        return None
 
 
-def run(
-    engine: Engine,
-    names: Sequence[str],
-    target: str,
-    config: Config,
-    out: Path,
-    *,
-    resume: bool = False,
-    overwrite: bool = False,
-    checkpoint_seconds: float = 10,
-    progress: bool = True,
-) -> dict[str, Any] | None:
-    """Train the sites in ``names``, and return the result unless the target keeps it to itself.
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """What was asked for. ``clients`` has each one's file or folder, or None if only its own site knows that.
 
-    With ``resume``, go on from the checkpoint in ``out``, or start afresh if it has none yet.
+    With ``resume``, the run goes on from the checkpoint in ``out``, or starts afresh if there is none yet.
     """
+
+    clients: Mapping[str, Path | None]
+    target: str
+    out: Path
+    config: Config = field(default_factory=Config)
+    options: ReadOptions = field(default_factory=ReadOptions)
+    cache: Path | None = None
+    resume: bool = False
+    overwrite: bool = False
+    checkpoint_seconds: float = 10
+    progress: bool = True
+
+    def sites(self, device: str | None = None) -> dict[str, Site]:
+        """The sites whose files are known here. None of them opens a file until it is asked to."""
+        own: dict[str, Any] = {"cache": self.cache, "device": device or self.config.device}
+        return {name: Site(name, path, self.options, self.out, **own) for name, path in self.clients.items() if path}
+
+
+def run(job: Job, engine: Engine | None = None) -> dict[str, Any] | None:
+    """Train, by default in this process, and return the result unless the target keeps it to itself."""
+    if engine is None:
+        choose_device(job.config.device)  # A wrong name must show before the data is read, which may take long.
+        engine = LocalEngine(job.sites())
+    names, target, config, out = list(job.clients), job.target, job.config, job.out
     check_target(target, names)
     settings = {"target": target} | config.shared()
-    with folder.claim(out, resume=resume, overwrite=overwrite) as saved:
+    with folder.claim(out, resume=job.resume, overwrite=job.overwrite) as saved:
         sites = Handshake(engine)
         if saved is None:
             sites.reach(names, target, config)
@@ -71,18 +90,19 @@ def run(
         server = Server(Task(**sites.agreed["task"]), method_of(config))
         if saved is None:
             server.channel.traffic.update(sites.traffic)
-            folder.remove_results(out)
+            for name in (folder.RESULT, folder.REPORT, folder.MODEL, folder.METRICS):
+                (out / name).unlink(missing_ok=True)
         else:
             server.load_state_dict(saved["server"])
         sites.traffic = server.channel.traffic
 
         def save() -> None:
-            state = {"names": list(names), "settings": settings, "agreed": sites.agreed, "notes": sites.notes}
+            state = {"names": names, "settings": settings, "agreed": sites.agreed, "notes": sites.notes}
             state |= {"server": server.state_dict(), "sites": engine.state_dict()}
             folder.CHECKPOINT_FORMAT.save(out / folder.CHECKPOINT, state)
 
         try:
-            for _ in _checkpoints(server, sites, out, checkpoint_seconds, progress):
+            for _ in _checkpoints(server, sites, job):
                 save()
             return _finish(server, sites)
         except OSError as error:
@@ -111,16 +131,16 @@ def _finish(server: Server, sites: Handshake) -> dict[str, Any] | None:
     raise MissingClients(f"The target {server.task.target!r} keeps losing its state. Mend that, then resume the run.")
 
 
-def _checkpoints(server: Server, sites: Handshake, out: Path, seconds: float, progress: bool) -> Iterator[None]:
+def _checkpoints(server: Server, sites: Handshake, job: Job) -> Iterator[None]:
     """Train, and yield whenever the state is to be saved."""
-    metrics = out / folder.METRICS
+    metrics, rounds = job.out / folder.METRICS, server.method.rounds
     with _deferred_signals() as signals:
         yield
         storage.write(metrics, folder.metric_lines(server.history))
         saved_at = time.monotonic()
         interval = 0.1 if sys.stderr.isatty() else 5  # A log file keeps every redrawing.
-        options = {"unit": "round", "mininterval": interval, "disable": not progress}
-        with tqdm(desc=server.config.method, total=server.method.rounds, initial=server.round, **options) as bar:
+        options = {"unit": "round", "mininterval": interval, "disable": not job.progress}
+        with tqdm(desc=server.config.method, total=rounds, initial=server.round, **options) as bar:
             for record in train(server, sites):
                 with metrics.open("a") as file:
                     file.write(folder.metric_lines([record]))
@@ -129,14 +149,12 @@ def _checkpoints(server: Server, sites: Handshake, out: Path, seconds: float, pr
                 bar.update()
                 if signals:
                     break
-                if time.monotonic() - saved_at >= seconds:
+                if time.monotonic() - saved_at >= job.checkpoint_seconds:
                     yield
                     saved_at = time.monotonic()
         yield
         if signals:
-            raise KeyboardInterrupt(
-                f"Stopped after round {server.round} of {server.method.rounds}. Go on with --resume."
-            )
+            raise KeyboardInterrupt(f"Stopped after round {server.round} of {rounds}. Go on with --resume.")
 
 
 @contextmanager
@@ -157,27 +175,3 @@ def _deferred_signals() -> Iterator[list[int]]:
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Job:
-    """What ``fedrf train`` was asked to do. ``clients`` holds each one's file or folder."""
-
-    clients: Mapping[str, Path]
-    target: str
-    out: Path
-    config: Config = field(default_factory=Config)
-    options: ReadOptions = field(default_factory=ReadOptions)
-    cache: Path | None = None
-    resume: bool = False
-    overwrite: bool = False
-    checkpoint_seconds: float = 10
-    progress: bool = True
-
-    def site(self, name: str, device: str | None = None) -> Site:
-        device = device or self.config.device
-        return Site(name, self.clients[name], self.options, self.out, cache=self.cache, device=device)
-
-    def run(self, engine: Engine) -> dict[str, Any] | None:
-        options = {name: getattr(self, name) for name in ("resume", "overwrite", "checkpoint_seconds", "progress")}
-        return run(engine, list(self.clients), self.target, self.config, self.out, **options)

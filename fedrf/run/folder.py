@@ -62,10 +62,5 @@ def claim(out: Path, *, resume: bool, overwrite: bool) -> Iterator[dict[str, Any
                 out.rmdir()
 
 
-def remove_results(out: Path) -> None:
-    for name in (RESULT, REPORT, MODEL, METRICS):
-        (out / name).unlink(missing_ok=True)
-
-
 def metric_lines(records: Iterable[dict[str, Any]]) -> str:
     return "".join(json.dumps({"format_version": METRICS_FORMAT.version} | record) + "\n" for record in records)

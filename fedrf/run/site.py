@@ -1,7 +1,7 @@
 """A site: one client with its own files, behind one method that turns bytes into bytes."""
 
 import logging
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +20,11 @@ from fedrf.run.folder import CACHE, MODEL
 logger = logging.getLogger("fedrf")
 
 
+@dataclass
 class Site:
-    """Opens ``path`` and no other client's files, and not before it is asked to describe them.
+    """Opens its file or folder ``path`` and no other client's files, and not before it is asked to describe them.
 
-    Args:
-        name: The client's name.
-        path: Its file or folder.
-        options: Its column settings.
+    Attributes:
         out: Where the target writes the model, the result and the report.
         cache: A folder for stored rows and features; by default one in ``out``.
         discreet: Keep errors, warnings and the result at the site, in its log, since they quote its data.
@@ -34,23 +32,15 @@ class Site:
         overwrite: Whether a new run may replace a model in ``out``. Turn it off where the server does not own ``out``.
     """
 
-    def __init__(
-        self,
-        name: str,
-        path: Path,
-        options: ReadOptions,
-        out: Path,
-        *,
-        cache: Path | None = None,
-        discreet: bool = False,
-        device: str | None = None,
-        overwrite: bool = True,
-    ) -> None:
-        self.name, self.path, self.options, self.out = name, path, options, out
-        self.cache, self.discreet, self.device = cache or out / CACHE, discreet, device
-        self.overwrite = overwrite
-        self.client: Client | None = None
-        self._agreed: dict[str, Any] = {}
+    name: str
+    path: Path
+    options: ReadOptions
+    out: Path
+    cache: Path | None = None
+    discreet: bool = False
+    device: str | None = None
+    overwrite: bool = True
+    client: Client | None = None
 
     def answer(self, request: bytes) -> bytes:
         """The reply. A training message that fails its checks raises ``BadMessage``."""
@@ -75,7 +65,7 @@ class Site:
             return control.encode(error=f"{self.name} cannot go on. The cause is in its own log.")
 
     def _open(self, source: bool) -> ClientData:
-        return ClientData(self.path, self.options, self.cache, source=source)
+        return ClientData(self.path, self.options, self.cache or self.out / CACHE, source=source)
 
     def _describe(self, source: bool) -> bytes:
         if not (source or self.overwrite) and (self.out / MODEL).exists():

@@ -12,7 +12,7 @@ from fedrf.config import Config
 from fedrf.methods import METHODS
 from tests.support import QUICK, patients, refusal, succeed, write_clients
 
-SMALL = Config(rounds=4, local_steps=3, feature_dim=16, num_frequencies=32)
+SMALL = Config(rounds=4, local_steps=3, feature_dim=16, num_frequencies=32, device="cpu")
 
 
 def result_of(out):

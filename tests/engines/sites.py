@@ -9,8 +9,7 @@ import torch
 
 import fedrf
 from fedrf.data.discovery import find_clients
-from fedrf.engines import local
-from fedrf.run.coordinator import Job
+from fedrf.run.coordinator import Job, run
 
 SOURCES, TARGET = ("north", "south"), "clinic"
 CLASSES = np.array(["mild", "none", "severe"])
@@ -33,9 +32,7 @@ def write_sites(folder):
 
 
 def train_in_one_process(data, out, **settings):
-    local.train(
-        Job(clients=find_clients(data)[0], target=TARGET, out=out, config=fedrf.Config(**settings), progress=False)
-    )
+    run(Job(clients=find_clients(data)[0], target=TARGET, out=out, config=fedrf.Config(**settings), progress=False))
     return out
 
 

@@ -22,7 +22,7 @@ from fedrf.data.options import ReadOptions
 from fedrf.engines.local import LocalEngine
 from fedrf.federation.messages import SMALLEST_GROUP, Reply
 from fedrf.run import control
-from fedrf.run.coordinator import run
+from fedrf.run.coordinator import Job, run
 from fedrf.run.site import Site
 from tests.engines.sites import TARGET, table
 
@@ -51,10 +51,9 @@ def replies_of(tmp_path, tables):
                 sent[name].append(reply)
             return replies
 
-    sites = [
-        Site(name, path, ReadOptions(), tmp_path / name, discreet=True) for name, path in find_clients(data)[0].items()
-    ]
-    run(Tap(sites), list(tables), TARGET, Config(rounds=4, local_steps=5), tmp_path / "server", progress=False)
+    paths = find_clients(data)[0]
+    sites = {name: Site(name, path, ReadOptions(), tmp_path / name, discreet=True) for name, path in paths.items()}
+    run(Job(clients=paths, target=TARGET, out=tmp_path / "server", config=Config(rounds=4, local_steps=5)), Tap(sites))
     return sent
 
 

@@ -13,7 +13,6 @@ import fedrf
 from fedrf.config import Config, setting
 from fedrf.data.discovery import find_clients
 from fedrf.data.options import ReadOptions
-from fedrf.engines import local
 from fedrf.engines.flower import node
 from fedrf.errors import InputError
 from fedrf.run import control
@@ -80,7 +79,8 @@ def test_the_coordinator_asks_as_it_did(tmp_path):
         def state_dict(self):
             return {}
 
-    run(Recorded(), ["a", "c"], "c", Config(**cases.SETTINGS | {"rounds": 2}, holdout=0.2), tmp_path, progress=False)
+    config = Config(**cases.SETTINGS | {"rounds": 2}, holdout=0.2)
+    run(Job(clients=dict.fromkeys("ac"), target="c", out=tmp_path, config=config), Recorded())
     assert not script
 
 
@@ -98,7 +98,7 @@ def resume_in_a_later_release(out, config, options):
     shutil.copy(FILES / "checkpoints/fedrf-plus-4.safetensors", out / "checkpoint.safetensors")
     config = LaterConfig(**cases.SETTINGS, protocol="II", holdout=0.2, **config)
     clients = find_clients(FILES / "data")[0]
-    local.train(Job(clients=clients, target="c", out=out, config=config, options=LaterOptions(**options), resume=True))
+    run(Job(clients=clients, target="c", out=out, config=config, options=LaterOptions(**options), resume=True))
 
 
 def test_a_setting_that_was_added_later_does_not_stop_an_old_run(tmp_path):

@@ -4,10 +4,9 @@ from dataclasses import replace
 from fedrf.config import Config
 from fedrf.data.discovery import find_clients
 from fedrf.data.options import ReadOptions
-from fedrf.engines import local
 from fedrf.engines.local import LocalEngine
 from fedrf.run import control
-from fedrf.run.coordinator import Job
+from fedrf.run.coordinator import Job, run
 from fedrf.run.site import Site
 
 SMALL = Config(rounds=4, local_steps=3, feature_dim=16, num_frequencies=32)
@@ -30,8 +29,8 @@ def job_for(data, out):
 
 def test_every_byte_but_the_last_reply_is_counted(tmp_path, data):
     job = job_for(data, tmp_path)
-    engine = Recording([job.site(name) for name in job.clients])
-    assert sum(job.run(engine)["traffic"].values()) == sum(map(len, engine.messages[:-1]))
+    engine = Recording(job.sites())
+    assert sum(run(job, engine)["traffic"].values()) == sum(map(len, engine.messages[:-1]))
 
 
 def test_a_site_that_lost_its_state_is_prepared_again(tmp_path, data):
@@ -40,11 +39,11 @@ def test_a_site_that_lost_its_state_is_prepared_again(tmp_path, data):
     class Forgetful(Recording):
         def __call__(self, requests):
             if len(self.messages) >= 20 and not hasattr(self, "forgot"):
-                self.clients["a"] = self.forgot = job.site("a")
+                self.clients["a"] = self.forgot = job.sites()["a"]
             return super().__call__(requests)
 
-    engine = Forgetful([job.site(name) for name in job.clients])
-    job.run(engine)
+    engine = Forgetful(job.sites())
+    run(job, engine)
     assert engine.messages.count(control.UNPREPARED) == 1
     assert json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])["answered"] == 3
 
@@ -55,12 +54,12 @@ def test_a_target_that_lost_its_state_at_the_very_end_writes_no_untrained_model(
     class Forgetful(LocalEngine):
         def __call__(self, requests):
             if b'"finish"' in requests.get("c", b"") and not hasattr(self, "forgot"):
-                self.clients["c"] = self.forgot = job.site("c")
+                self.clients["c"] = self.forgot = job.sites()["c"]
             return super().__call__(requests)
 
-    result = job.run(Forgetful([job.site(name) for name in job.clients]))
+    result = run(job, Forgetful(job.sites()))
     assert any("lost its state" in warning for warning in result["warnings"])
-    local.train(replace(job, out=tmp_path / "whole"))
+    run(replace(job, out=tmp_path / "whole"))
     assert (tmp_path / "lost/model.safetensors").read_bytes() == (tmp_path / "whole/model.safetensors").read_bytes()
 
 

@@ -1,7 +1,7 @@
 """The one table from a file's suffix to its reader. A reader is imported when a file first needs it."""
 
-from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
 from fedrf.data.options import ReadOptions
@@ -13,12 +13,12 @@ _TEXT = [kind + packing for kind in (".csv", ".tsv", ".tab") for packing in ("",
 
 # A format's name in messages, its suffixes, and its reader: a ``DataFile`` that is made from a path and ReadOptions.
 FORMATS = [
-    ("CSV, TSV", _TEXT, "delimited.DelimitedFile"),
-    ("Parquet", [".parquet", ".pq"], "parquet.ParquetFile"),
-    (".npy", [".npy"], "containers.NpyFile"),
-    (".npz", [".npz"], "containers.NpzFile"),
-    (".mat", [".mat"], "containers.MatFile"),
-    ("safetensors", [".safetensors"], "containers.SafetensorsFile"),
+    ("CSV, TSV", _TEXT, "delimited:DelimitedFile"),
+    ("Parquet", [".parquet", ".pq"], "parquet:ParquetFile"),
+    (".npy", [".npy"], "containers:NpyFile"),
+    (".npz", [".npz"], "containers:NpzFile"),
+    (".mat", [".mat"], "containers:MatFile"),
+    ("safetensors", [".safetensors"], "containers:SafetensorsFile"),
 ]
 READERS = {suffix: reader for _, suffixes, reader in FORMATS for suffix in suffixes}
 NAMES = ", ".join(name for name, _, _ in FORMATS)
@@ -36,5 +36,4 @@ def is_image(path: Path) -> bool:
 
 
 def open_file(path: Path, options: ReadOptions) -> "DataFile":
-    module, _, reader = READERS[suffix_of(path)].partition(".")
-    return getattr(import_module(f"{__name__}.{module}"), reader)(path, options)
+    return resolve_name(f"{__name__}.{READERS[suffix_of(path)]}")(path, options)

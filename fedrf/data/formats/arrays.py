@@ -1,7 +1,7 @@
 """Files of arrays: which one holds the samples and which the labels, and their rows as numbers or images."""
 
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from itertools import repeat
 from pathlib import Path
@@ -13,6 +13,7 @@ from fedrf.data.discovery import SAMPLE_NAMES
 from fedrf.data.formats.blocks import (
     LABEL_NAMES,
     Block,
+    DataFile,
     Names,
     Selection,
     check_width,
@@ -36,8 +37,8 @@ class Array(NamedTuple):
     chunks: Callable[[int], Iterator[np.ndarray]]
 
 
-class ArrayFile(ABC):
-    """A ``DataFile`` of named arrays. A matrix's columns are named 0, 1, 2, …"""
+class ArrayFile(DataFile):
+    """A file of named arrays. A matrix's columns are named 0, 1, 2, …"""
 
     def __init__(self, path: Path, options: ReadOptions) -> None:
         self.path, self._options, self._kind = path, options, path.suffix.lower()
@@ -49,7 +50,7 @@ class ArrayFile(ABC):
         if 0 in shape:
             raise InputError(f"{path}: samples of shape {tuple(shape)} hold no values.")
         self.ignored = set(options.ignore) & set(self._arrays)
-        self.columns: list[str] | None = None
+        self.columns = None
         if sum(length > 1 for length in shape) <= 1:
             check_width(path, math.prod(shape))
             names = [str(place) for place in range(math.prod(shape))]
@@ -80,9 +81,6 @@ class ArrayFile(ABC):
             held = listing(self._arrays) or "nothing"
             raise InputError(f"{self.path} has no matrix of samples, one a row: it holds {held}.")
         return others[found[0]]
-
-    def text_columns(self) -> set[str]:
-        return set()
 
     def _per_row(self, name: str, rows: int) -> Iterator[np.ndarray]:
         """An array with one value for each sample, however it is laid out."""

@@ -1,8 +1,9 @@
 """What the reader of every format hands on."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple, NoReturn, Protocol
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 import pyarrow as pa
@@ -67,7 +68,7 @@ class Selection(NamedTuple):
     decode: bool = True
 
 
-class DataFile(Protocol):
+class DataFile(ABC):
     """One opened file, or a folder of image files.
 
     Attributes:
@@ -83,7 +84,9 @@ class DataFile(Protocol):
 
     def text_columns(self) -> set[str]:
         """The columns whose first rows do not look like numbers."""
+        return set()
 
+    @abstractmethod
     def blocks(self, selection: Selection) -> Iterator[Block]: ...
 
 

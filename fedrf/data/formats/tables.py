@@ -1,7 +1,7 @@
 """Files with named columns: which column is what, and their cells as numbers and names."""
 
 import re
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from fedrf.data.formats import cells
 from fedrf.data.formats.blocks import (
     Block,
+    DataFile,
     Names,
     Selection,
     find_label,
@@ -32,8 +33,8 @@ def _is_text(column: pa.Array) -> bool:
     return pa.types.is_string(column.type)
 
 
-class TableFile(ABC):
-    """A ``DataFile`` of a table with the header ``names``. Those in ``index`` name the rows, and are left out."""
+class TableFile(DataFile):
+    """A table with the header ``names``. Those in ``index`` name the rows, and are left out."""
 
     delimiter = ""
 
@@ -48,7 +49,7 @@ class TableFile(ABC):
         self.label = find_label(path, [name for name in names if name not in coordinates], options)
         self.ignored = set(options.ignore) & set(names)
         left_out = {self.label, *self.ignored, *index}
-        self.columns: list[str] | None = [n for n in names if n not in left_out and not _ROW_INDEX.fullmatch(n)]
+        self.columns = [n for n in names if n not in left_out and not _ROW_INDEX.fullmatch(n)]
 
     @abstractmethod
     def batches(self, places: Sequence[int]) -> Iterator[list[pa.Array]]:

@@ -3,7 +3,6 @@
 import logging
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from flwr.app import Message
 from flwr.serverapp import Grid
@@ -11,13 +10,14 @@ from flwr.supercore.inflatable.inflatable_utils import ObjectPushError
 
 from fedrf.engines.flower.envelope import unwrap, wrap
 from fedrf.errors import InputError, MissingClients, listing, quote
+from fedrf.run.coordinator import Engine
 
 POLL_SECONDS = 0.5  # Grid.send_and_receive polls every 3 s, and cannot ask a node that comes back meanwhile.
 
 logger = logging.getLogger("fedrf")
 
 
-class FlowerEngine:
+class FlowerEngine(Engine):
     """Reaches each site by the name under which its key is registered.
 
     An exchange ends when all who were asked have answered, or after ``timeout`` seconds. Nodes that are offline are
@@ -85,10 +85,3 @@ class FlowerEngine:
             else:
                 replies[name] = unwrap(message.content)[1]
         return replies
-
-    def state_dict(self) -> dict[str, Any]:
-        """Nothing: each site keeps its state on its own disk."""
-        return {}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        pass

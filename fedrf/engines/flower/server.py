@@ -10,7 +10,7 @@ from fedrf.config import Config
 from fedrf.engines.flower.grid import FlowerEngine
 from fedrf.engines.flower.settings import read_settings
 from fedrf.errors import InputError, MissingClients, explain, quote
-from fedrf.run.coordinator import run
+from fedrf.run.coordinator import Job, run
 
 _SETTINGS = {"sources": tuple, "target": str, "out": str, "resume": False, "overwrite": False, "timeout": 300.0}
 
@@ -25,19 +25,11 @@ def coordinate(grid: Grid, context: Context) -> None:
         raise InputError(f"timeout must be a positive number of seconds, not {own['timeout']}.")
     if not sources or target in sources:
         raise InputError(f"sources must name the labelled sites, and not the target {quote(target)}.")
-    engine = FlowerEngine(grid, sources, target, own["timeout"])
+    clients, flags = dict.fromkeys(sorted({*sources, target})), {name: own[name] for name in ("resume", "overwrite")}
+    # Beside an exchange, a checkpoint costs nothing, so every round has one.
+    job = Job(clients=clients, target=target, out=out, config=config, checkpoint_seconds=0, **flags)
     try:
-        # Beside an exchange, a checkpoint costs nothing, so every round has one.
-        run(
-            engine,
-            sorted({*sources, target}),
-            target,
-            config,
-            out,
-            resume=own["resume"],
-            overwrite=own["overwrite"],
-            checkpoint_seconds=0,
-        )
+        run(job, FlowerEngine(grid, sources, target, own["timeout"]))
     except (ValueError, OSError, MissingClients) as error:
         raise InputError(_in_run_config_terms(explain(error))) from None
     print(f"Finished. The model and its report are at {target}.")

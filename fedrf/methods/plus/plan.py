@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 import fedrf_kernels as fk
-from fedrf.federation.sketches import Sketches
+from fedrf.federation.messages import Sketches
 from fedrf.methods.plus.class_mix import balanced, estimate_mix, logit_offsets, pull_to_sources
 from fedrf.methods.plus.neighbours import propagate
 from fedrf.model.network import Model
@@ -34,14 +34,7 @@ class Plan(NamedTuple):
 
 @torch.no_grad()
 def make_plan(model: Model, sample: list[Tensor], sources: Sketches, random: fk.RandomFeatures) -> Plan:
-    """Pseudo-labels and a goal for the target, from what the model makes of a sample.
-
-    Args:
-        model: The sources' averaged model, in evaluation mode.
-        sample: Batches of the target's rows, on the model's device.
-        sources: The sources' pooled sketch of each class.
-        random: The run's frequencies.
-    """
+    """From what the model, in evaluation mode, makes of batches of the target's rows, and the sources' sketches."""
     features = torch.cat([model.embed(x) for x in sample])
     probabilities = model.classify(features).softmax(1).cpu()
     labels = propagate(probabilities, torch.cat([model.represent(x) for x in sample]).cpu())
