@@ -86,7 +86,7 @@ class Schema:
             return encoded
         numbers, codes = encoded[:, : len(self.numbers)], encoded[:, len(self.numbers) :]
         ranges = (torch.arange(len(known), device=codes.device) for known in self.categories.values())
-        return torch.cat([numbers, *(codes[:, [place]] == known for place, known in enumerate(ranges))], dim=1)
+        return torch.cat([numbers, *(codes[:, place, None] == known for place, known in enumerate(ranges))], dim=1)
 
     def unseen(self, block: Block) -> dict[str, set[str]]:
         """The values in these rows that are not among a column's categories."""
