@@ -54,6 +54,7 @@ def test_the_nodes_port_does_not_lead_to_the_control_api(deployment):
         assert status(deployment.port, path) == 403
 
 
+@pytest.mark.slow  # Flower starts a process for each message. test_flower_apps.py runs the same apps in this one.
 def test_the_target_ends_with_the_model_of_one_process_and_its_report(deployment, data, tmp_path):
     output = deployment.submit(**SETTINGS).check()
     assert f"The model and its report are at {TARGET}." in output, output
