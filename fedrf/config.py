@@ -69,7 +69,8 @@ class Config(Settings):
     method: str = setting("fedrf-plus", "how to adapt to the target", choices=tuple(METHODS))
     protocol: str = setting(
         "I",
-        "I: every source, every round; II: a random subset of the sources; III: II, averaging the classifier rarely",
+        "I: every source, every round; II: a random subset of the sources; III: II, averaging the classifier rarely "
+        "while the sources align",
         choices=PROTOCOLS,
     )
     rounds: int = setting(40, "rounds of messages, the warm-up included", at_least=1)
