@@ -8,13 +8,12 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset, TensorDataset
 
-from fedrf.client import Client
 from fedrf.config import Config
-from fedrf.engines.local import LocalEngine
-from fedrf.rows import DatasetRows, Rows, TensorRows
-from fedrf.scoring import rows_per_batch, score
-from fedrf.server import Server
-from fedrf.task import Task
+from fedrf.data.rows import DatasetRows, Rows, TensorRows, rows_per_batch
+from fedrf.engines.local import federate
+from fedrf.errors import check_target
+from fedrf.methods import method_of
+from fedrf.model.scoring import score
 from fedrf.train import train
 
 
@@ -23,7 +22,7 @@ class Result:
     """What ``fit`` returns.
 
     Attributes:
-        model: The target's network, in evaluation mode: samples in, class logits out.
+        model: The target's network, in evaluation mode: samples on any device in, class logits on that device out.
         target_accuracy: In percent, after the last round; None if the target has no labels.
         summary: Bytes sent, distances, the estimated class mix, scores and warnings, as JSON values.
         history: Losses, RF-MMD and bytes for each round.
@@ -54,18 +53,12 @@ def fit(
         num_classes: Give it to skip the pass that counts the classes and looks for NaN.
         config: The settings; ``Config()`` by default.
     """
-    if target not in clients:
-        raise ValueError(f"The target {target!r} is not among the clients: {', '.join(map(str, clients))}.")
-    config = config or Config()
+    check_target(target, clients)
     rows = {name: _rows_of(name, dataset) for name, dataset in clients.items()}
-    sources = tuple(name for name in rows if name != target)
     if num_classes is None:
         largest = {name: _check(name, rows[name], is_source=name != target) for name in rows}
-        num_classes = 1 + max((largest[name] for name in sources), default=0)
-    task = Task(shape=next(iter(rows.values())).shape, num_classes=num_classes, sources=sources, target=target)
-
-    engine = LocalEngine(Client(name, rows[name], task, config, extractor=extractor) for name in rows)
-    server = Server(task, config, extractor=extractor)
+        num_classes = 1 + max((largest[name] for name in rows if name != target), default=0)
+    server, engine = federate(rows, target, num_classes, method_of(config or Config()), extractor)
     history = list(train(server, engine))
     model = engine.clients[target].model
     scores = score(model, rows[target])
@@ -86,7 +79,7 @@ def _check(name: str, rows: Rows, *, is_source: bool) -> int:
     """Refuse values that would spoil training, and return a source's largest label."""
     largest = 0
     for batch in rows.scan(rows_per_batch(rows.shape)):
-        if len(bad := batch.index[~batch.x.isfinite().reshape(len(batch.x), -1).all(1)]):
+        if len(bad := batch.index[~batch.x.isfinite().reshape(len(batch.x), -1).all(1).cpu()]):
             raise ValueError(f"{name}, row {int(bad[0])}: it holds NaN or infinity. Fill it in, or leave the row out.")
         if is_source:
             if not isinstance(batch.y, torch.Tensor):

@@ -34,14 +34,16 @@ def measure(data: Path, out: Path, rows: int) -> dict[str, Any]:
 
 def _run(data: Path, out: Path, rounds: int) -> dict[str, Any]:
     import fedrf_kernels as fk
-    from fedrf import control
     from fedrf.config import Config
-    from fedrf.data.layout import find_clients
-    from fedrf.run import Job, LocalSites
+    from fedrf.data.discovery import find_clients
+    from fedrf.engines.local import LocalEngine
+    from fedrf.run import control
+    from fedrf.run.coordinator import Job, run
+    from fedrf.run.site import Site
 
     seconds = {"reading": 0.0, "training": 0.0, "finishing": 0.0}
 
-    class Timed(LocalSites):
+    class Timed(LocalEngine[Site]):
         def __call__(self, requests: Mapping[str, bytes]) -> dict[str, bytes]:
             request, start = next(iter(requests.values())), time.perf_counter()
             replies = super().__call__(requests)
@@ -57,7 +59,7 @@ def _run(data: Path, out: Path, rounds: int) -> dict[str, Any]:
     job = Job(clients=find_clients(data)[0], target="target", out=out, config=config, progress=False)
     fk.backend_info("cpu")  # Builds or loads the kernel, which is no part of a pass.
     start = time.perf_counter()
-    result = job.run(Timed([job.site(name) for name in job.clients]))
+    result = run(job, Timed(job.sites()))
     seconds["training"] = time.perf_counter() - start - sum(seconds.values())
     assert result is not None
     found = {f"{phase}_s": round(spent, 2) for phase, spent in seconds.items()}

@@ -10,7 +10,9 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, NoReturn
 
-from fedrf.config import Config
+from fedrf.cli.info import fedrf_version
+from fedrf.config import TYPE_NAMES, Config
+from fedrf.data import formats
 from fedrf.data.options import ReadOptions
 from fedrf.errors import InputError, quote, reading
 
@@ -22,9 +24,9 @@ _EXAMPLES = {
     "mmd": "fedrf mmd january.csv february.csv --json",
     "info": "fedrf info",
 }
-# By a flag's type, or by its number of values if that is not one.
-_TOML_TYPES: dict[object, tuple[type, ...]] = {int: (int,), float: (int, float), 0: (bool,), "+": (list,)}
-_INPUT = "a CSV, TSV, Parquet, .npy, .npz, .mat or safetensors file, a folder of them, or a folder of images"
+# The TOML types that a flag accepts, by its type or, for a switch or a list, by its ``nargs``.
+_TOML_TYPES: dict[object, tuple[type, ...]] = {int: (int,), float: (int, float), 0: (bool,), "+": (list, tuple)}
+_INPUT = f"a file ({formats.NAMES}), a folder of them, or a folder of images"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -61,30 +63,21 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"error: {message}. See {self.prog} --help.\n")
 
 
-class _Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
-        from fedrf.cli.about import version_of
-
-        print(f"fedrf {version_of('fedrf')}")
-        parser.exit()
-
-
 def _build() -> tuple[_Parser, dict[str, _Parser]]:
     root = _Parser(
         prog="fedrf",
         description="Federated domain adaptation with random-feature MMD.",
         epilog="examples:\n  " + "\n  ".join(_EXAMPLES.values()),
     )
-    root.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    root.add_argument("--version", action="version", version=f"fedrf {fedrf_version()}")
     subparsers = root.add_subparsers(dest="command", metavar="COMMAND", required=True)
     commands: dict[str, _Parser] = {}
 
-    def command(name: str, module: str, help: str) -> _Parser:
+    def command(name: str, help: str) -> _Parser:
         description = f"{help[0].upper()}{help[1:]}."
         parser = subparsers.add_parser(
             name, help=help, description=description, epilog=f"example:\n  {_EXAMPLES[name]}"
         )
-        parser.set_defaults(module=module)
         if name not in ("demo", "info"):
             parser.add_argument(
                 "--config", type=Path, metavar="FILE", help="a TOML file of flags; those given here win"
@@ -92,10 +85,10 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
         commands[name] = parser
         return parser
 
-    demo = command("demo", "demonstration", "adapt among four clients that hold distorted digits; needs no download")
+    demo = command("demo", "adapt among four clients that hold distorted digits; needs no download")
     demo.flag("out", "keep the data and the runs in this folder", type=Path, metavar="DIR")
 
-    train = command("train", "training", "train on the sources' labels, and adapt to the target")
+    train = command("train", "train on the sources' labels, and adapt to the target")
     train.add_argument("data", type=Path, metavar="DATA", help="a folder with one file or folder per client")
     train.flag("target", "the client to adapt to; it needs no labels (required)", metavar="NAME")
     train.flag("out", "the folder for the model, the report and the checkpoint (required)", type=Path, metavar="DIR")
@@ -107,7 +100,7 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     train.settings("reading the data", ReadOptions)
     train.settings("training", Config)
 
-    predict = command("predict", "prediction", "write each row's class and probabilities as CSV")
+    predict = command("predict", "write each row's class and probabilities as CSV")
     predict.add_argument("run", type=Path, metavar="DIR", help="the folder that fedrf train wrote")
     predict.add_argument("input", type=Path, metavar="INPUT", help=_INPUT)
     predict.flag("out", "write here rather than to standard output", type=Path, metavar="FILE")
@@ -116,7 +109,7 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     predict.settings("reading the data", ReadOptions, ("label", "ignore", "missing", "decimal", "encoding"))
     predict.settings("computing", Config, ("device",))
 
-    sketch = command("sketch", "distances", "reduce a data set to a small file that can be compared with others")
+    sketch = command("sketch", "reduce a data set to a small file that can be compared with others")
     sketch.add_argument("input", type=Path, metavar="INPUT", help=_INPUT)
     sketch.flag("out", "the file to write (required)", type=Path, metavar="FILE")
     sketch.flag("overwrite", "replace FILE", action="store_true")
@@ -124,7 +117,7 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     sketch.flag("epsilon", "make the sketch (ε, δ)-differentially private; needs --delta", type=float, metavar="X")
     sketch.flag("delta", "δ, well below one over the number of rows", type=float, metavar="X")
 
-    mmd = command("mmd", "distances", "measure the distance between two data sets, with a p-value, or two sketches")
+    mmd = command("mmd", "measure the distance between two data sets, with a p-value, or two sketches")
     mmd.add_argument("a", type=Path, metavar="A", help=f"a sketch, or {_INPUT}")
     mmd.add_argument("b", type=Path, metavar="B", help="another")
     mmd.flag("json", "print JSON", action="store_true")
@@ -141,7 +134,7 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
         parser.flag("seed", "of the frequencies (default: 0)", group, type=int, metavar="N")
         parser.settings("reading the data", ReadOptions)
 
-    command("info", "about", "say which back end runs here, and why")
+    command("info", "say which back end runs here, and why")
     return root, commands
 
 
@@ -192,7 +185,7 @@ def _read_toml(path: Path, parser: _Parser) -> dict[str, Any]:
             value = str(value)  # A client or a column may be named by a number.
         kinds = _TOML_TYPES.get(flag.type if flag.nargs is None else flag.nargs, (str,))
         if type(value) not in kinds or (flag.choices and value not in flag.choices):
-            wanted = {bool: "true or false", int: "a whole number", float: "a number", str: "text in quotes"}[kinds[-1]]
+            wanted = "text in quotes" if kinds[-1] is str else TYPE_NAMES[kinds[-1]]
             raise InputError(f"{path}: {key} must be {' or '.join(flag.choices or [wanted])}, not {value!r}.")
         if flag.dest in settings:
             raise InputError(f"{path} sets {key} twice.")

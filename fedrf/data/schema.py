@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedrf.data.blocks import Block, Selection, check_width, refuse_cell
-from fedrf.data.cells import natural
 from fedrf.data.description import Description, Moments
+from fedrf.data.formats.blocks import Block, Selection, check_width, refuse_cell
+from fedrf.data.formats.cells import natural
 from fedrf.data.options import MAX_CATEGORIES, MAX_CLASSES
 from fedrf.data.reader import check_columns
 from fedrf.errors import InputError, listing, quote
@@ -86,7 +86,7 @@ class Schema:
             return encoded
         numbers, codes = encoded[:, : len(self.numbers)], encoded[:, len(self.numbers) :]
         ranges = (torch.arange(len(known), device=codes.device) for known in self.categories.values())
-        return torch.cat([numbers, *(codes[:, [place]] == known for place, known in enumerate(ranges))], dim=1)
+        return torch.cat([numbers, *(codes[:, place, None] == known for place, known in enumerate(ranges))], dim=1)
 
     def unseen(self, block: Block) -> dict[str, set[str]]:
         """The values in these rows that are not among a column's categories."""
@@ -104,9 +104,9 @@ class Schema:
 
 def merge(descriptions: Mapping[str, Description], image_size: int) -> tuple[Schema, list[str]]:
     """One schema for these clients, and warnings. The columns that most of them have are the right ones."""
-    layouts = {name: frozenset(description.columns or ()) for name, description in descriptions.items()}
-    votes = Counter(layouts.values())
-    first = max(layouts, key=lambda name: votes[layouts[name]])
+    column_sets = {name: frozenset(description.columns or ()) for name, description in descriptions.items()}
+    votes = Counter(column_sets.values())
+    first = max(column_sets, key=lambda name: votes[column_sets[name]])
     reference = descriptions[first]
     named = {pair for description in descriptions.values() for pair in description.named.items()}
     if unknown := sorted(name for name, _ in named if (name, True) not in named):

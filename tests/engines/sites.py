@@ -8,8 +8,8 @@ import safetensors.torch
 import torch
 
 import fedrf
-from fedrf.data.layout import find_clients
-from fedrf.run import Job, train_locally
+from fedrf.data.discovery import find_clients
+from fedrf.run.coordinator import Job, run
 
 SOURCES, TARGET = ("north", "south"), "clinic"
 CLASSES = np.array(["mild", "none", "severe"])
@@ -32,9 +32,7 @@ def write_sites(folder):
 
 
 def train_in_one_process(data, out, **settings):
-    train_locally(
-        Job(clients=find_clients(data)[0], target=TARGET, out=out, config=fedrf.Config(**settings), progress=False)
-    )
+    run(Job(clients=find_clients(data)[0], target=TARGET, out=out, config=fedrf.Config(**settings), progress=False))
     return out
 
 

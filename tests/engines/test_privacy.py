@@ -14,15 +14,16 @@ from scipy.stats import norm
 import fedrf_kernels as fk
 from bench.federation import leakage
 from bench.federation.processes import ROOT
-from fedrf import control
 from fedrf.cli import main
 from fedrf.config import Config
 from fedrf.data.description import Description
-from fedrf.data.layout import find_clients
+from fedrf.data.discovery import find_clients
 from fedrf.data.options import ReadOptions
-from fedrf.messages import SMALLEST_GROUP, Reply
-from fedrf.run import LocalSites, run
-from fedrf.site import Site
+from fedrf.engines.local import LocalEngine
+from fedrf.federation.messages import SMALLEST_GROUP, Reply
+from fedrf.run import control
+from fedrf.run.coordinator import Job, run
+from fedrf.run.site import Site
 from tests.engines.sites import TARGET, table
 
 PAGE = (ROOT / "docs/privacy.md").read_text()
@@ -43,17 +44,16 @@ def replies_of(tmp_path, tables):
         rows.to_csv(data / f"{name}.csv", index=False)
     sent = {name: [] for name in tables}
 
-    class Tap(LocalSites):
+    class Tap(LocalEngine):
         def __call__(self, requests):
             replies = super().__call__(requests)
             for name, reply in replies.items():
                 sent[name].append(reply)
             return replies
 
-    sites = [
-        Site(name, path, ReadOptions(), tmp_path / name, discreet=True) for name, path in find_clients(data)[0].items()
-    ]
-    run(Tap(sites), list(tables), TARGET, Config(rounds=4, local_steps=5), tmp_path / "server", progress=False)
+    paths = find_clients(data)[0]
+    sites = {name: Site(name, path, ReadOptions(), tmp_path / name, discreet=True) for name, path in paths.items()}
+    run(Job(clients=paths, target=TARGET, out=tmp_path / "server", config=Config(rounds=4, local_steps=5)), Tap(sites))
     return sent
 
 

@@ -1,9 +1,11 @@
-"""The slides' baselines. Each starts from the product's warm-up and gets as many steps after it as the product does."""
+"""The slides' baselines. Each starts from the product's warm-up and gets as many steps after it as the product does.
 
-from bench.tables.baselines.adabn import adabn
-from bench.tables.baselines.autodial import autodial
-from bench.tables.baselines.fada import fada
-from bench.tables.baselines.fdan import fdan
-from bench.tables.baselines.fdann import fdann
+AdaBN is a ``Method``. The others exchange per-sample features or moments at every step, which no message of the
+product may carry, so they take over from ``source-only`` when its warm-up ends.
+"""
 
-BASELINES = {"adabn": adabn, "autodial": autodial, "f-dan": fdan, "f-dann": fdann, "fada": fada}
+from bench.tables.baselines import adabn, autodial, fada, fdan, fdann
+
+METHODS = {"adabn": adabn.AdaBN}
+LOCKSTEP = {"autodial": autodial.autodial, "f-dan": fdan.fdan, "f-dann": fdann.fdann, "fada": fada.fada}
+BASELINES = [*METHODS, *LOCKSTEP]

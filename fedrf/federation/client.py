@@ -1,0 +1,211 @@
+"""A client: its own rows, model and optimiser, behind one method that answers messages."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedrf.data.feature_cache import cached_features
+from fedrf.data.feed import Feed
+from fedrf.data.rows import Batch, Relabelled, Rows
+from fedrf.devices import choose_device, to_device
+from fedrf.federation.codec import Codec
+from fedrf.federation.local import Local
+from fedrf.federation.messages import SMALLEST_GROUP, Action, BadMessage, Reply, Request, part_of
+from fedrf.federation.method import Method, Round
+from fedrf.federation.schedule import Schedule
+from fedrf.federation.sketches import SKETCH_ROWS, num_groups, sketch_groups
+from fedrf.federation.task import Task
+from fedrf.model.network import build_model
+from fedrf.model.scaling import Scaler, moments_of
+from fedrf.model.scoring import View, add_to_tally, empty_tally
+
+MOMENT_ROWS, MOMENT_NUMBERS = 65536, 2**23  # The moments are taken from a sample within both limits.
+HELD_OUT_SEARCH = 2**18  # Held-out rows are scored among at most this many.
+
+
+class Client:
+    """A source, or the target if that is its name in the task.
+
+    Args:
+        rows: Its samples. The target's labels, if any, are hidden at once.
+        extractor: The user's own network, which is copied.
+        cache: A folder for a frozen backbone's features. Name another when the images change.
+
+    Attributes:
+        model: The network for raw samples. The target's is the result of a run.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        rows: Rows,
+        task: Task,
+        method: Method,
+        *,
+        extractor: nn.Module | None = None,
+        cache: Path | None = None,
+    ) -> None:
+        if len(rows) == 0:
+            raise ValueError(f"{name} has no rows.")
+        if tuple(rows.shape) != task.shape:
+            raise ValueError(f"{name} has samples of shape {tuple(rows.shape)}, but the others have {task.shape}.")
+        self.name, self.task, self.method, self.schedule = name, task, method, Schedule(method)
+        self.config = config = method.config
+        self.is_target, self.device = name == task.target, choose_device(config.device)
+        model = build_model(task.shape, task.num_classes, config, method.projection, extractor=extractor)
+        self.model = model.to(self.device)
+        self.codec = Codec(task, method, self.model)
+        rows = Relabelled(rows, None) if self.is_target else rows
+        if self.model.frozen is not None:
+            label = f"{name} {config.backbone} {config.finetune} {self.is_target}"
+            rows = cached_features(rows, self.model.frozen, label, cache, self.device)
+        holdout = 0 if self.is_target else config.holdout
+        self.feed = Feed(rows, name, task.num_classes, config.batch_size, holdout, config.seed)
+        self.local = Local(self.model, self.feed, config, len(task.sources), self.is_target)
+        self.versions: dict[str, int] = {}
+        self.received: dict[str, Tensor] = {}
+        self.unadapted: dict[str, Tensor] = {}
+
+    def answer(self, message: bytes) -> bytes:
+        """Take the averages that a request brings, then act. A bad one raises ``BadMessage`` and changes nothing."""
+        request = self.codec.decode(Request, message)
+        actions: dict[str, Any] = {Action.MOMENTS: self._on_moments, Action.SKETCH: self._on_sketch}
+        actions |= {Action.TRAIN: self._on_train, Action.CONCLUDE: self._on_conclude}
+        if request.action not in actions:
+            raise BadMessage(f"it asks for {request.action!r}, which is no action")
+        self._take(request)
+        # A client that has lost its state does nothing. Its versions tell the server what to send next time.
+        found: dict[str, Any] = {"rows": torch.tensor(0)}
+        if self.versions == request.versions or request.action == Action.MOMENTS:
+            if self.is_target and request.action in (Action.SKETCH, Action.TRAIN) and not self.unadapted:
+                self.unadapted = self._snapshot()
+            with self._own_randomness():
+                found = actions[request.action](request) | {"rows": torch.tensor(len(self.feed))}
+        return self.codec.encode(Reply(serial=request.serial, versions=self.versions, **found))
+
+    def _snapshot(self) -> dict[str, Tensor]:
+        return {key: value.clone() for key, value in self.model.weights().items()}
+
+    def _take(self, request: Request) -> None:
+        """Load the averages that are new, so that one which arrives twice undoes no local training.
+
+        Steps that reached no average, as when their reply was lost, are carried over onto the new one.
+        """
+        new = {part for part in map(part_of, request.weights) if request.versions.get(part) != self.versions.get(part)}
+        unheard = {part for part in new if request.merged.get(part) != self.versions.get(part)}
+        weights = {key: value.to(self.device) for key, value in request.weights.items() if part_of(key) in new}
+        for key, parameter in self.local.optimizer.parameters.items():
+            if key in weights:
+                start, self.received[key] = self.received.get(key), weights[key]
+                if start is not None and part_of(key) in unheard and request.action == Action.TRAIN:
+                    weights[key] = weights[key] + (parameter.detach() - start)
+        self.model.load_state_dict(weights, strict=False)
+        self.versions |= {part: request.versions.get(part, 0) for part in sorted(new)}
+
+    def _on_moments(self, request: Request) -> dict[str, Any]:
+        if self.is_target:
+            return {"weights": self.method.announce(self.local)}
+        if not isinstance(self.model.scaler, Scaler):
+            return {}
+        limit = min(MOMENT_ROWS, max(1024, MOMENT_NUMBERS // self.feed.rows.shape[0]))
+        x = torch.cat([batch.x for batch in self.feed.sample(limit)])
+        return {"moments": moments_of(x)} if len(x) >= SMALLEST_GROUP else {}
+
+    def _on_train(self, request: Request) -> dict[str, Any]:
+        # A deep network needs every step. A linear one would only fit its own rows more closely.
+        eager = self.model.from_scratch and not self.is_target
+        steps = self.schedule.steps(request.round, self.feed.position, eager=eager)
+        learning_rate, found = self.schedule.learning_rate(request.round), {}
+        if self.schedule.adapts(request.round):
+            loss, seen = self.method.adapt(
+                self.local, Round(steps, learning_rate, request.sketches, request.source_sums)
+            )
+            found = self._sketch(seen)
+        else:
+            loss = self.local.supervised(steps, learning_rate).loss
+        return found | {"weights": self.model.weights(p for p in request.wanted if p in self.versions), "loss": loss}
+
+    def _on_sketch(self, request: Request) -> dict[str, Any]:
+        sends_sums = not self.is_target and len(self.feed) >= SMALLEST_GROUP
+        return self._sketch(self._features()) | {"sums": self.method.sums(self.local) if sends_sums else None}
+
+    def _on_conclude(self, request: Request) -> dict[str, Any]:
+        found = self.method.conclude(self.local) if self.is_target else {}
+        if self.method.adapts:
+            found |= self._sketch(self._features())
+        if self.is_target and self.unadapted:
+            before, after = self.before_and_after()
+            found["changed"] = (before.predicted != after.predicted).float().mean()
+        if not self.is_target and self.config.holdout:
+            found["tally"] = empty_tally(self.task.num_classes)
+            for batch in self._features(HELD_OUT_SEARCH, held_out=True):
+                add_to_tally(found["tally"], self.model.classify(batch.x).detach().cpu(), self.feed.labels(batch))
+        return found
+
+    @torch.no_grad()
+    def _features(self, limit: int = SKETCH_ROWS, held_out: bool = False) -> Iterator[Batch]:
+        """A sample of the client's rows, with their features in place of ``x``."""
+        for batch in self.feed.sample(limit, held_out=held_out):
+            yield batch._replace(x=self.local.embed(batch.x))
+
+    def _sketch(self, seen: Iterable[Batch]) -> dict[str, Any]:
+        """The sketch of these batches of features. A row that occurs twice counts once, with its first features."""
+        if not (batches := list(seen)):
+            return {}
+        index = torch.cat([batch.index for batch in batches])[:SKETCH_ROWS]
+        first = torch.from_numpy(np.unique(index.numpy(), return_index=True)[1])
+        features = torch.cat([batch.x for batch in batches])[to_device(first, self.device)]
+        labels = None if self.is_target else torch.cat([self.feed.labels(batch) for batch in batches])[first]
+        groups = num_groups(self.task.num_classes, self.method.sketches_by_class)
+        sketches = sketch_groups(self.local.random_features, features, labels, groups)
+        return sketches._asdict() if sketches else {}
+
+    @torch.no_grad()
+    def before_and_after(self) -> tuple[View, View]:
+        """A sample of the target's rows without and with adaptation."""
+
+        def look() -> View:
+            features = torch.cat([batch.x for batch in self._features()])
+            return View(features.cpu(), self.model.classify(features).argmax(1).cpu())
+
+        adapted = self._snapshot()
+        self.model.load_state_dict(self.unadapted, strict=False)
+        before = look()
+        self.model.load_state_dict(adapted, strict=False)
+        return before, look()
+
+    @contextmanager
+    def _own_randomness(self) -> Iterator[None]:
+        """Dropout draws from a seed that follows from the stream's position, whoever else runs in this process."""
+        # The CPU's generator reads only 32 bits of a seed, so both numbers must be mixed into those.
+        seed = int(np.random.SeedSequence([self.feed.seed, self.feed.position]).generate_state(1)[0])
+        with torch.random.fork_rng(devices=[self.device] if self.device.type == "cuda" else []):
+            torch.default_generator.manual_seed(seed)
+            if self.device.type == "cuda":
+                with torch.cuda.device(self.device):
+                    torch.cuda.manual_seed(seed)
+            yield
+
+    def state_dict(self) -> dict[str, Any]:
+        """A flat mapping of names to CPU tensors or JSON values. It shares no storage with the client."""
+        groups = {"model": self.model.weights(), "received": self.received, "unadapted": self.unadapted}
+        groups |= {"adam": self.local.optimizer.state, "memory": self.local.memory}
+        tensors = {f"{group}.{key}": value for group, each in groups.items() for key, value in each.items()}
+        state = {key: value.to("cpu", copy=True).contiguous() for key, value in tensors.items()}
+        return state | {"position": self.feed.position, "versions": dict(self.versions)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        def under(prefix: str) -> dict[str, Tensor]:
+            found = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
+            return {key: value.to(self.device, copy=True) for key, value in found.items()}
+
+        self.model.load_state_dict(under("model."), strict=False)
+        self.local.optimizer.load(under("adam."))
+        self.received, self.unadapted, self.local.memory = under("received."), under("unadapted."), under("memory.")
+        self.versions = dict(state["versions"])
+        self.feed.seek(state["position"])

@@ -1,0 +1,112 @@
+"""A client's network: frozen backbone → scaler → extractor → unit-norm features → classifier."""
+
+import copy
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from fedrf.config import Config
+from fedrf.model.backbones import Backbone, build_backbone
+from fedrf.model.scaling import WIDE, Scaler
+
+PARTS = ("scaler", "extractor", "projection", "classifier")  # What can be sent. The frozen backbone never is.
+LOGIT_SCALE = 8.0  # Unit-norm features would otherwise need large weights for confident predictions.
+
+
+class Model(nn.Module):
+    """Maps raw samples, on any device, to class logits on that same device.
+
+    Attributes:
+        from_scratch: Whether the extractor is deep and untrained. Such extractors drift apart unless averaged.
+    """
+
+    def __init__(
+        self, sample: Tensor, num_classes: int, config: Config, backbone: Backbone, projection: Callable[[], nn.Module]
+    ) -> None:
+        super().__init__()
+        self.frozen = None if backbone.frozen is None else backbone.frozen.eval().requires_grad_(False)
+        with torch.no_grad():
+            sample = sample if self.frozen is None else self.frozen(sample)
+            width = (sample if backbone.trained is None else backbone.trained.eval()(sample)).flatten(1).shape[1]
+        self.scaler = Scaler(width) if backbone.trained is None else backbone.jitter or nn.Identity()
+        self.from_scratch = self.frozen is None and (backbone.trained is not None or width < WIDE)
+        if backbone.trained is not None:
+            self.extractor = nn.Sequential(backbone.trained, nn.Flatten(), nn.Linear(width, config.feature_dim))
+        elif width >= WIDE:
+            self.extractor = nn.Sequential(nn.Linear(width, config.feature_dim))
+        else:
+            hidden = config.feature_dim
+            self.extractor = nn.Sequential(nn.Linear(width, hidden), nn.ReLU(), nn.Linear(hidden, config.feature_dim))
+        self.projection = projection()
+        self.classifier = nn.Linear(config.feature_dim, num_classes)
+
+    @property
+    def device(self) -> torch.device:
+        return self.classifier.weight.device
+
+    def train(self, mode: bool = True) -> "Model":
+        super().train(mode)
+        if self.frozen is not None:
+            self.frozen.eval()
+        return self
+
+    def embed(self, x: Tensor, noise: float = 0.0) -> Tensor:
+        """Unit-norm features of what the frozen backbone puts out, or of raw samples where there is none."""
+        return F.normalize(self.extractor(self.scaler(x, noise) if noise else self.scaler(x)).float(), dim=1)
+
+    def represent(self, x: Tensor) -> Tensor:
+        """The richest vectors in which distance means something. ``embed`` keeps only what the sources' labels need."""
+        return self.scaler(x) if isinstance(self.scaler, Scaler) else self.extractor[:-1](x).float()
+
+    def features(self, x: Tensor) -> Tensor:
+        """Unit-norm features of raw samples, on the device that the samples are on."""
+        here = x.to(self.device)
+        return self.embed(here if self.frozen is None else self.frozen(here)).to(x.device)
+
+    def classify(self, features: Tensor) -> Tensor:
+        """Class logits of unit-norm features."""
+        return self.classifier(LOGIT_SCALE * self.projection(features)).float()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.classify(self.features(x.to(self.device))).to(x.device)
+
+    def weights(self, parts: Iterable[str] = PARTS) -> dict[str, Tensor]:
+        """The ``state_dict`` entries of some parts. They share storage with the model."""
+        return {
+            key: value for part in parts for key, value in getattr(self, part).state_dict(prefix=f"{part}.").items()
+        }
+
+
+def build_model(
+    shape: tuple[int, ...],
+    num_classes: int,
+    config: Config,
+    projection: Callable[[], nn.Module] = nn.Identity,
+    *,
+    extractor: nn.Module | None = None,
+    pretrained: bool = True,
+) -> Model:
+    """A fresh model on the CPU, in evaluation mode. It leaves torch's global random state alone.
+
+    Args:
+        shape: The shape of one sample.
+        projection: Makes the method's layer between the features and the classifier.
+        extractor: The user's own network, which is copied and gets the samples as they are.
+        pretrained: Whether to fetch a backbone's weights. Pass False when a saved state will be loaded.
+    """
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(config.seed)
+        if extractor is not None:
+            backbone = Backbone(None, copy.deepcopy(extractor).cpu())
+        elif len(shape) == 1:
+            backbone = Backbone(None, None)
+        elif len(shape) == 3 and shape[0] == 3:
+            backbone = build_backbone(config, pretrained=pretrained)
+        else:
+            raise ValueError(f"Samples must be rows (columns,) or images (3, height, width), not {tuple(shape)}.")
+        # A sample only serves to learn the network's width. One that starts with an embedding needs whole numbers.
+        first = next((each for each in (extractor or nn.Identity()).modules() if list(each.parameters(False))), None)
+        dtype = torch.int64 if isinstance(first, nn.Embedding | nn.EmbeddingBag) else torch.float32
+        return Model(torch.zeros(2, *shape, dtype=dtype), num_classes, config, backbone, projection).eval()

@@ -1,0 +1,80 @@
+"""Putting raw columns on one scale, from moments that the sources send."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+WIDE = 256  # From this many columns, a row is treated as one feature vector rather than as separate measurements.
+LARGEST_SCORE = 8.0  # Values are clipped at this many standard deviations, so that none drowns the rest of its row.
+MOMENTS = 5  # Per column: mean and variance, the same of the square root, and the share of negative values.
+
+
+def _root(x: Tensor) -> Tensor:
+    # Counts are mostly 0, and on 0 the CPU's vector square root takes a path that is far slower.
+    return x.clamp(min=1e-30).sqrt_()
+
+
+def moments_of(x: Tensor) -> Tensor:
+    """What a source sends about its columns, ``(MOMENTS, columns)``."""
+    x = x.double()
+    variance, mean = torch.var_mean(x, dim=0, correction=0)
+    root_variance, root_mean = torch.var_mean(_root(x), dim=0, correction=0)
+    return torch.stack([mean, variance, root_mean, root_variance, (x < 0).double().mean(0)])
+
+
+class Scaler(nn.Module):
+    """Standardises each column. Wide rows also get unit length, after a square root if they are never negative.
+
+    Such rows are counts or activations, whose few large entries would otherwise decide every distance.
+    """
+
+    mean: Tensor
+    gain: Tensor
+    root: Tensor
+
+    def __init__(self, columns: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(columns, dtype=torch.float64))
+        self.register_buffer("gain", torch.ones(columns, dtype=torch.float64))
+        self.register_buffer("root", torch.tensor(False))
+
+    def fit(self, moments: Sequence[Tensor], rows: Sequence[int]) -> None:
+        """Pool the sources' moments. A column that is constant there taught the model nothing, and is ignored."""
+        stacked = torch.stack(list(moments))
+        shares = torch.tensor(rows, dtype=torch.float64) / sum(rows)
+        root = len(self.mean) >= WIDE and not bool(stacked[:, 4].any())
+        means, variances = stacked[:, 2:4].unbind(1) if root else stacked[:, :2].unbind(1)
+        mean = shares @ means
+        deviation = (shares @ (variances.clamp(min=0) + (means - mean).square())).sqrt()
+        self.root.fill_(root)
+        self.mean.copy_(mean)
+        self.gain.copy_(torch.where(deviation > 1e-12 * mean.abs(), 1 / deviation, 0))
+
+    def recentre(self, x: Tensor) -> None:
+        """Make the mean of these rows the origin."""
+        shift = self._scores(x).clamp_(-LARGEST_SCORE, LARGEST_SCORE).mean(0)
+        self.mean += torch.where(self.gain > 0, shift / self.gain, 0)
+
+    def _scores(self, x: Tensor) -> Tensor:
+        x = x if x.dtype == torch.float64 else x.float()
+        if x.device.type != "cpu":  # Reading the flag there would stall every step.
+            x = torch.where(self.root, _root(x), x)
+        elif self.root:
+            x = _root(x)
+        return (x - self.mean.to(x.dtype)).mul_(self.gain.to(x.dtype)).float()
+
+    def forward(self, x: Tensor, noise: float = 0.0) -> Tensor:
+        """Scaled rows. In training, ``noise`` adds that many standard deviations of Gaussian noise."""
+        x = self._scores(x).clamp_(-LARGEST_SCORE, LARGEST_SCORE)
+        if len(self.mean) >= WIDE:
+            x, noise = F.normalize(x, dim=1), noise / math.sqrt(len(self.mean))
+        return x.add(torch.randn_like(x), alpha=noise) if noise else x
+
+    def noise_for(self, rows: int) -> float:
+        """The noise that keeps a model from memorising this many rows. It fades as rows outnumber columns."""
+        columns = len(self.mean)
+        variance = min(9 * columns / rows, 3.0 if columns >= WIDE else 1.0)
+        return math.sqrt(variance) if variance > 0.01 else 0.0
