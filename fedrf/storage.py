@@ -1,9 +1,8 @@
 """Files that survive a crash, and versioned, pickle-free formats. torch is imported only when one is used."""
 
 import json
-import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,30 +10,11 @@ from typing import Any
 from fedrf.errors import InputError, reading
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path) -> AbstractContextManager[Path]:
     """Give a path to write to. It takes ``path``'s place once it is whole and on the disk, or else is removed."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        yield partial
-        _flush(partial)
-        partial.replace(path)
-        if os.name == "posix":
-            _flush(path.parent)
-    except OSError as error:
-        if error.filename in (None, str(partial)):
-            error.filename = str(path)
-        raise
-    finally:
-        partial.unlink(missing_ok=True)
+    from fedrf_kernels._runtime import files  # It loads torch, which a refusal of bad flags should not wait for.
 
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    return files.replacing(path)
 
 
 def write(path: Path, content: bytes | str) -> None:

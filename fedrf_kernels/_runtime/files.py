@@ -9,14 +9,26 @@ from pathlib import Path
 
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """A hidden path to write to, which is then flushed to the disk and takes the place of ``path``."""
-    partial = Path(path).with_name(f".{uuid.uuid4().hex}.partial")
+    """Give a path to write to. It takes ``path``'s place once it is whole and on the disk, or else is removed."""
+    path = Path(path)
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")  # Two writers of one file must not share it.
     try:
         yield partial
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
+        _flush(partial)
         partial.replace(path)
+        if os.name == "posix":
+            _flush(path.parent)
     except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from error
+        if error.filename in (None, str(partial)):
+            error.filename = str(path)
+        raise
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
