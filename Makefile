@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow lint bench
+.PHONY: demo test test-slow lint bench gpu-check
 
 demo: .venv/.train
 	$(BIN)/fedrf demo
@@ -21,6 +21,10 @@ lint: .venv/.dev
 
 bench: .venv/.bench
 	$(BIN)/python -m bench $(ARGS)
+
+# It installs nothing, so that it runs wherever torch, triton and numpy are.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m bench.kernels.gpu_check $(ARGS)
 
 # One stamp for each extra in pyproject.toml.
 .venv/.train .venv/.dev .venv/.bench: .venv/.%: pyproject.toml setup.py

@@ -3,8 +3,8 @@ import os
 import pytest
 import torch
 
-# Triton reads this when it is first imported.
-if not torch.cuda.is_available():
+# A T4 or an AMD card takes the reference, so the Triton kernels are interpreted there too. Triton reads this on import.
+if not torch.cuda.is_available() or torch.version.hip or torch.cuda.get_device_capability() < (8, 0):
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
 # Parallel workers share the cores already.

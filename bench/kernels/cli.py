@@ -22,12 +22,8 @@ import torch
 from . import machine
 from .loss_cases import drop_in_cases, loss_cases, memory_case, scaling_cases
 from .measure import BOTH, FORWARD, Case, Row, measure, step
-from .sketch_cases import PEERS, Shape, our_facts, sketch_case
+from .sketch_cases import PEERS, STANDARD, Shape, our_facts, sketch_case
 
-STANDARD = {
-    "cpu": [(98_304, 16, 1024), (49_152, 64, 1024), (24_576, 256, 1024), (6_144, 2048, 1024)],
-    "cuda": [(2**20, 16, 1024), (2**20, 64, 1024), (2**18, 256, 1024), (2**17, 512, 2048), (2**16, 2048, 1024)],
-}
 SUITES = ("sketch", "loss", "memory", "options", "scaling", "dropin")
 DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16")}
 COLUMNS = (

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from fedrf_kernels import _extension
+from fedrf_kernels import _extension, backend_info
 
 from .measure import BOTH, Row, device_ms
 
@@ -43,6 +43,8 @@ def describe(device: torch.device) -> Row:
 @functools.cache
 def rates(device: torch.device) -> tuple[float, float]:
     """Measured multiply-adds and sines per second; on a GPU, the multiply-adds are bfloat16's."""
+    if device.type == "cuda" and backend_info(device).name != "triton":
+        return math.nan, math.nan  # The probes are for the cards that the kernels run on.
     if device.type == "cuda":
         from .sine_rate import sine_rate
 

@@ -13,7 +13,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor
 
@@ -90,6 +89,8 @@ def _failing_allocations(device: torch.device) -> Iterator[None]:
         return
     import resource
 
+    import psutil
+
     limits = resource.getrlimit(resource.RLIMIT_DATA)
     allowed = _status_bytes("VmData") + int(0.7 * psutil.virtual_memory().available)
     resource.setrlimit(resource.RLIMIT_DATA, (allowed if limits[0] < 0 else min(allowed, limits[0]), limits[1]))
@@ -110,8 +111,6 @@ def wall_ms(call: Callable[[], object], device: torch.device) -> float:
 
 def device_ms(call: Callable[[], object]) -> float:
     """The GPU's own time: the call replayed as a CUDA graph."""
-    from triton.testing import do_bench
-
     side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
@@ -119,7 +118,16 @@ def device_ms(call: Callable[[], object]) -> float:
     torch.cuda.synchronize()
     with torch.cuda.graph(graph):
         call()
-    return float(do_bench(graph.replay, warmup=5, rep=50, return_mode="median"))
+    flush, times = torch.empty(2**28, dtype=torch.int8, device="cuda"), []
+    for _ in range(25):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        flush.zero_()  # Empties the cache, and keeps the card busy while the graph is launched.
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end))
+    return float(statistics.median(times[5:]))
 
 
 def _label(error: Exception) -> str:

@@ -16,6 +16,10 @@ from fedrf_kernels._extension import native
 from .machine import floor_ms
 from .measure import BOTH, FORWARD, Case, Entry, NotMeasured, Row
 
+STANDARD = {
+    "cpu": [(98_304, 16, 1024), (49_152, 64, 1024), (24_576, 256, 1024), (6_144, 2048, 1024)],
+    "cuda": [(2**20, 16, 1024), (2**20, 64, 1024), (2**18, 256, 1024), (2**17, 512, 2048), (2**16, 2048, 1024)],
+}
 PEERS = ("eager", "compile", "keops", "sklearn", "geomloss")
 GEOMLOSS_ROWS = 4096  # Its cost is quadratic, so it gets this many rows of x, in two halves.
 _KEOPS_CPU_ROWS, _KEOPS_CPU_DIM = 1024, 64  # On a CPU it takes many seconds a call at the standard sizes.
@@ -46,8 +50,7 @@ def our_facts(device: torch.device, shape: Shape, backend: str = "auto") -> Row:
     if name == "triton":
         from fedrf_kernels._triton import configs
 
-        splits = (shape.dtype != torch.bfloat16, shape.omega_dtype != torch.bfloat16)
-        padded = configs.Shape(configs.padded_width(shape.dim), *splits, shape.groups > 1)
+        padded = configs.shape(shape.n, shape.dim, shape.dtype, shape.omega_dtype, shape.groups)
         kernels = ("sketch", "fused" if padded.width <= configs.FUSED_WIDTH else "slopes")
         return {"backend": name, "tiles": " ".join(f"{k}={configs.choose(k, padded, device)}" for k in kernels)}
     return {"backend": name}

@@ -63,7 +63,7 @@ def _on_cpu(batch: Batch, bandwidth: Given | str, settings: Settings, needs: Seq
 def _on_gpu(batch: Batch, bandwidth: Given | str, settings: Settings, needs: Sequence[bool]) -> Outcome | None:
     x, draw = batch.x, settings.draw
     rows, dim, count = len(x) + len(batch.y), x.shape[1], 0 if draw is None else len(draw.tail)
-    scratch = rows * (20 * dim + 4 * count + 40 * batch.classes) + count * (32 * batch.classes + 2 * dim)
+    scratch = rows * (20 * dim + 4 * count + 40 * batch.classes) + count * (80 * batch.classes + 2 * dim)
     if rows > _MOST_ROWS or scratch > 2 * working_bytes() or hasattr(x, "fake_mode"):
         return None
     from .._triton import configs, everyday

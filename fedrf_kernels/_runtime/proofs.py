@@ -104,6 +104,10 @@ def guarded(
         return None
 
 
+def has_failed() -> bool:
+    return not all(_verdicts.values())
+
+
 def summary(device: torch.device) -> str:
     records = [_load(path) for path in sorted(_folder(device).glob("*.json"))]
     failed = [record for record in records if record.get("outcome") not in (None, "passed")]

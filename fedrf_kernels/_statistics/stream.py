@@ -6,8 +6,6 @@ import math
 import os
 from typing import Self
 
-import safetensors
-import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -161,6 +159,8 @@ class Sketch:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file that holds the features too. An existing file is replaced whole or not at all."""
+        import safetensors.torch  # Only files need it.
+
         if not all(isinstance(text, str) for item in self.metadata.items() for text in item):
             raise TypeError("The keys and values of a sketch's metadata must be strings.")
         tensors = {f"features.{key}": value.cpu().contiguous() for key, value in self.features.state_dict().items()}
@@ -184,6 +184,8 @@ class Sketch:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Read what :meth:`save` wrote. Nothing is unpickled."""
+        import safetensors
+
         try:
             with safetensors.safe_open(os.fspath(path), "pt") as file:
                 header = file.metadata() or {}

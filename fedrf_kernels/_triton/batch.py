@@ -244,7 +244,7 @@ def _center(
 
 
 @triton.jit
-def _sigmas(tensor: tl.tensor, numbers: tuple[float, ...], band: tl.tensor, BANDS: tl.constexpr) -> tl.tensor:
+def _sigmas(tensor: tl.tensor, numbers: tl.tuple, band: tl.tensor, BANDS: tl.constexpr) -> tl.tensor:
     if tensor is not None:
         return tl.load(tensor + band % BANDS).to(tl.float32)
     else:
@@ -262,7 +262,7 @@ def planes_kernel(
     omega: tl.tensor,
     tail: tl.tensor,
     sigmas: tl.tensor,
-    numbers: tuple[float, ...],
+    numbers: tl.tuple,
     planes: tl.tensor,
     padded_omega: tl.tensor,
     scale: tl.tensor,
@@ -304,7 +304,7 @@ def rows_kernel(
     columns: tl.tensor,
     table: tl.tensor,
     sigmas: tl.tensor,
-    numbers: tuple[float, ...],
+    numbers: tl.tuple,
     z: tl.tensor,
     centered: tl.tensor,
     norms: tl.tensor,

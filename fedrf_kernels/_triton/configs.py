@@ -117,6 +117,8 @@ def _fitted(kernel: str, shape: Shape, card: Card) -> Tiles:
         # Triton's pipeliner miscompiles products that share an accumulator there, silently: see triton-lang/triton
         # 10821, 10993 and 10590. With one stage it does not run. Each product also takes tensor memory of its own.
         tiles = tiles._replace(frequencies=min(tiles.frequencies, 128), rows=min(tiles.rows, 128), stages=1)
+        if kernel == "fused" and shape.omega_split and shape.width == FUSED_WIDTH:
+            tiles = tiles._replace(frequencies=32, rows=32)  # Products of fewer than 64 rows stay in registers.
     return tiles
 
 

@@ -48,8 +48,9 @@ def sketch_kernel(
         cos_sum = tl.zeros([FREQUENCIES, GROUP_TILE], tl.float32)
     sin_sum = cos_sum
 
-    for start in range(begin, end, ROWS):
-        i = start + tl.arange(0, ROWS)
+    # BY_ROWS, each thread holds many frequencies, whose running sums would spill. A run is then a single tile.
+    for step in range(1 if BY_ROWS else tl.cdiv(end - begin, ROWS)):
+        i = begin + step * ROWS + tl.arange(0, ROWS)
         if WIDTH == DEPTH:
             high, low = load_planes(x, x_plane, i, end, tl.arange(0, DEPTH), WIDTH, X_SPLIT)
             product = tl.zeros([FREQUENCIES, ROWS], tl.float32)
@@ -61,7 +62,7 @@ def sketch_kernel(
             product = inner_products(omega, omega_plane, j, N, x, x_plane, i, end, WIDTH, DEPTH, OMEGA_SPLIT, X_SPLIT)
         if phases is not None:
             if (keep != 0) & (tl.program_id(2) == 0):
-                pointers = phases + i[None, :].to(tl.int64) * N + j[:, None]
+                pointers = phases + (begin + step * ROWS).to(tl.int64) * N + (tl.arange(0, ROWS) * N + j[:, None])
                 tl.store(pointers, fraction_of_turn(product * scales), (i[None, :] < end) & (j[:, None] < N))
 
         if GROUP_TILE > 1:

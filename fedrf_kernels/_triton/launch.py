@@ -84,11 +84,12 @@ class Operands(NamedTuple):
         tiles, count = self._tiles("sketch"), len(self.scale)
         group_tile = configs.group_tile(self.groups)
         most_runs = max(1, min(_RUNS, working_bytes() // 4 // (8 * self.groups * count)))
-        length = triton.cdiv(self.rows, most_runs * tiles.rows) * tiles.rows
+        by_rows = configs.samples_as_rows(self.shape)
+        length = tiles.rows * (1 if by_rows else triton.cdiv(self.rows, most_runs * tiles.rows))
         runs = triton.cdiv(self.rows, length)
         sums = self.scale.new_empty((runs, self.groups, 2 * count))
         grid = (triton.cdiv(count, tiles.frequencies), runs, triton.cdiv(self.groups, group_tile))
-        constants = {"MOMENT": moment, "GROUP_TILE": group_tile, "BY_ROWS": configs.samples_as_rows(self.shape)}
+        constants = {"MOMENT": moment, "GROUP_TILE": group_tile, "BY_ROWS": by_rows}
         self._run(sketch_kernel, tiles, grid, self.weights, sums, phases, length, int(keep), **constants)
         return sums
 

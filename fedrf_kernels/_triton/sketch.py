@@ -46,7 +46,9 @@ class _Call:
 
     def sums(self, phases: Tensor | None, moment: bool) -> Tensor:
         kept_rows, total = 0 if phases is None else len(phases), None
-        for rows in self.chunks(0, kept_rows):
+        # With the samples as rows, each tile of 64 or more has partial sums of its own.
+        row_bytes = self.groups * self.count // 8 if configs.samples_as_rows(self.shape) else 0
+        for rows in self.chunks(row_bytes, kept_rows):
             keep = rows.stop <= kept_rows
             sums = self.operands(rows).sums(phases[rows] if phases is not None and keep else phases, keep, moment)
             part = sums.sum(0) if len(sums) > 1 else sums.view(sums.shape[1:])

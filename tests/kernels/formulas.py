@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-GPU = torch.cuda.is_available()
+GPU = torch.cuda.is_available() and os.environ.get("TRITON_INTERPRET") != "1"  # One that runs the Triton kernels.
 ROOT = Path(__file__).parents[2]
 PROFILES = {
     "gaussian": lambda r: torch.exp(-(r**2) / 2),

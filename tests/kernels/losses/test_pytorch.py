@@ -9,9 +9,9 @@ from torch.utils.checkpoint import checkpoint
 
 import fedrf_kernels as fk
 
-from ..formulas import GPU, assert_within, error, value_and_gradients
+from ..formulas import assert_within, error, value_and_gradients
 
-needs_gpu = pytest.mark.skipif(not GPU, reason="needs a CUDA GPU")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 
 def widened(loss):
