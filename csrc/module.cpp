@@ -39,5 +39,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("cpu_median_distance", torch::wrap_pybind_function_no_gil(fedrf::cpu::median_distance));
   module.def("cpu_gaussian_form", torch::wrap_pybind_function_no_gil(fedrf::cpu::gaussian_form));
   module.def("cpu_gaussian_mmd", torch::wrap_pybind_function_no_gil(fedrf::cpu::gaussian_mmd));
+  module.def("cpu_sets_form", torch::wrap_pybind_function_no_gil(fedrf::cpu::sets_form));
+  module.def("cpu_remove_scaling", torch::wrap_pybind_function_no_gil(fedrf::cpu::remove_scaling));
   module.def("build_info", build_info);
 }

@@ -6,7 +6,8 @@ from types import ModuleType
 from ._features.frequencies import Frequencies
 from ._features.random_features import RandomFeatures
 from ._losses.advice import BandwidthWatch
-from ._losses.api import RFMMDLoss, mmd, rf_mmd
+from ._losses.functions import mmd, rf_mmd
+from ._losses.modules import RFMMDLoss
 from ._losses.pool import median_bandwidth
 from ._runtime.backends import BackendInfo, backend_info
 from ._runtime.scratch import set_scratch_limit

@@ -17,9 +17,10 @@ from torch import Tensor, nn
 from ._features.bandwidth import Given, parse_bandwidth
 from ._features.frequencies import Frequencies, make_recipe
 from ._losses.advice import BandwidthWatch
-from ._losses.api import evaluate
+from ._losses.evaluation import evaluate, evaluate_sets
 from ._losses.pair import Batch, check_samples, check_weights, make_batch
 from ._losses.ranks import Ranks
+from ._losses.sets import check_sets
 from ._losses.settings import Settings
 from ._runtime.checks import check_count, check_tensor
 from ._runtime.modes import capturing, lasting_tensors, result_dtype, transforming, widest_dtype
@@ -61,9 +62,12 @@ class _DropIn(nn.Module):
     def _batch(self, x: Tensor, y: Tensor, **options: Any) -> Batch:
         return make_batch(x, y, across_ranks=self._ranks is not None, **options)
 
+    def _settings(self, x: Tensor, unbiased: bool = False) -> Settings:
+        draw = None if self._frequencies is None else self._frequencies.get(x.shape[1], x.device)
+        return Settings(self._kernel, unbiased, draw, self._ranks)
+
     def _mmd(self, batch: Batch, bandwidth: Given, unbiased: bool = False) -> Tensor:
-        draw = None if self._frequencies is None else self._frequencies.get(batch.x.shape[1], batch.x.device)
-        return evaluate(batch, bandwidth, Settings(self._kernel, unbiased, draw, self._ranks))[0]
+        return evaluate(batch, bandwidth, self._settings(batch.x, unbiased))[0]
 
     def _scatter(self, batch: Batch) -> tuple[Tensor, Tensor | int]:
         """Σ‖z − mean‖² over the pooled rows of all ranks, detached, or 1 if that is 0; and their number."""
@@ -80,7 +84,7 @@ class _DropIn(nn.Module):
 
 
 class SamplesLoss(_DropIn):
-    """GeomLoss's ``SamplesLoss`` for ``"gaussian"`` and ``"laplacian"``: half the biased squared MMD.
+    """GeomLoss's ``SamplesLoss`` for ``"gaussian"``, ``"laplacian"`` and ``"energy"``: half the biased squared MMD.
 
     Call it as ``loss(x, y)`` or ``loss(a, x, b, y)``, on ``(n, dim)`` or batches ``(B, n, dim)``.
     Weights are used as given, without normalising. Arguments that GeomLoss ignores for these
@@ -113,8 +117,8 @@ class SamplesLoss(_DropIn):
         seed: int = 0,
         process_group: "dist.ProcessGroup | None" = None,
     ) -> None:
-        if loss not in ("gaussian", "laplacian"):
-            _refuse("loss", loss, 'it has "gaussian" and "laplacian"')
+        if loss not in ("gaussian", "laplacian", "energy"):
+            _refuse("loss", loss, 'it has "gaussian", "laplacian" and "energy"')
         for option, value in (("reach", reach), ("cost", cost), ("kernel", kernel), ("potentials", potentials or None)):
             if value is not None:
                 _refuse(option, value, "leave it out")
@@ -132,14 +136,21 @@ class SamplesLoss(_DropIn):
             )
         a, x, b, y = args if len(args) == 4 else (None, args[0], None, args[1])
         check_tensor("x", x)
-        check_tensor("y", y)
+        blur = 1.0 if self.loss == "energy" else self._blur()
         if x.ndim != 3:
-            return self._half_mmd(a, x, b, y)
-        if y.ndim != 3 or any(tensor.shape[:1] != x.shape[:1] for tensor in args):
-            raise ValueError(f"The batch sizes differ: the shapes are {[tuple(tensor.shape) for tensor in args]}.")
-        return torch.stack(
-            [self._half_mmd(a if a is None else a[i], x[i], b if b is None else b[i], y[i]) for i in range(x.shape[0])]
-        )
+            batch = self._weighted(a, x, b, y)
+            self._watch.observe(batch, blur, self._kernel)
+            return 0.5 * self._mmd(batch, blur)
+        check_sets(x, y, a=a, b=b)
+
+        def member(i: int) -> Batch:
+            return self._weighted(a if a is None else a[i], x[i], b if b is None else b[i], y[i])
+
+        first = member(0)
+        self._watch.observe(first, blur, self._kernel)
+        weights = [None if w is None else w.flatten(1) for w in (a, b)]
+        sets = first._replace(x=x.to(first.x.dtype), y=y.to(first.x.dtype), x_weights=weights[0], y_weights=weights[1])
+        return 0.5 * evaluate_sets(sets, member, blur, self._settings(first.x))[0]
 
     def _blur(self) -> Given:
         blur = parse_bandwidth(self.blur)
@@ -147,15 +158,14 @@ class SamplesLoss(_DropIn):
             raise ValueError(f"blur must be a positive number; got {blur!r}.")
         return blur
 
-    def _half_mmd(self, a: Tensor | None, x: Tensor, b: Tensor | None, y: Tensor) -> Tensor:
-        batch, blur = self._batch(x, y), self._blur()
+    def _weighted(self, a: Tensor | None, x: Tensor, b: Tensor | None, y: Tensor) -> Batch:
+        batch = self._batch(x, y)
         if a is not None and b is not None:
             a, b = (w.squeeze(1) if w.ndim == 2 else w for w in (a, b))
             check_weights("a", a, x)
             check_weights("b", b, y)
             batch = batch._replace(x_weights=a, y_weights=b, normalised=False)
-        self._watch.observe(batch, blur)
-        return 0.5 * self._mmd(batch, blur)
+        return batch
 
 
 class MMDLoss(_DropIn):
@@ -300,8 +310,10 @@ class GaussianKernel(nn.Module):
 class MultipleKernelMaximumMeanDiscrepancy(_DropIn):
     """TLlib's MK-MMD: the unbiased MMD of the sum of ``kernels``, plus 2/(n − 1), for batches of equal size.
 
-    ``kernels`` are :class:`GaussianKernel` objects, ours or TLlib's.
+    ``kernels`` are :class:`GaussianKernel` objects, ours or TLlib's. With ``linear``, each row meets only the next.
     """
+
+    linear = False  # For instances that the first release pickled.
 
     def __init__(
         self,
@@ -313,13 +325,13 @@ class MultipleKernelMaximumMeanDiscrepancy(_DropIn):
         seed: int = 0,
         process_group: "dist.ProcessGroup | None" = None,
     ) -> None:
-        if linear:
-            _refuse("linear", linear, "num_frequencies= is its way to linear time")
+        if linear and num_frequencies is not None:
+            _refuse("linear", linear, "it is another way to linear time than num_frequencies=, so leave one out")
         kernels = list(kernels)
         if not kernels or not all(type(kernel).__name__ == "GaussianKernel" for kernel in kernels):
             _refuse("kernels", kernels, "it takes a list of one or more GaussianKernel")
         super().__init__("gaussian", num_frequencies, sampling, seed, process_group)
-        self.kernels = kernels
+        self.kernels, self.linear = kernels, linear
         self._fixed = [None if kernel.track_running_stats else float(kernel.sigma_square) for kernel in kernels]
 
     def forward(self, z_s: Tensor, z_t: Tensor) -> Tensor:
@@ -333,5 +345,16 @@ class MultipleKernelMaximumMeanDiscrepancy(_DropIn):
             kernel.alpha * mean_square if fixed is None else torch.full_like(scatter, fixed)
             for kernel, fixed in zip(self.kernels, self._fixed, strict=True)
         ]
-        value = len(variances) * self._mmd(batch, torch.stack(variances).sqrt(), unbiased=True)
+        if self.linear:
+            value = _neighbours_mmd(batch.x, batch.y, torch.stack(variances))
+        else:
+            value = len(variances) * self._mmd(batch, torch.stack(variances).sqrt(), unbiased=True)
         return (value + 2 / (count / 2 - 1)).to(value.dtype)
+
+
+def _neighbours_mmd(x: Tensor, y: Tensor, variances: Tensor) -> Tensor:
+    """The mean of k(xᵢ, xᵢ₊₁) + k(yᵢ, yᵢ₊₁) − k(xᵢ, yᵢ₊₁) − k(yᵢ, xᵢ₊₁), summed over the Gaussian kernels."""
+    sides = torch.stack([x, y]).to(variances.dtype)
+    squares = (sides[:, None] - sides.roll(-1, 1)).square().sum(-1)
+    means = torch.expm1(squares[..., None] / (-2 * variances)).sum(-1).mean(-1)
+    return means.trace() - means.flip(0).trace()

@@ -2,7 +2,7 @@
 
 examples:
   python -m bench                                     the sketch, the loss and memory at the standard sizes
-  python -m bench --suite dropin scaling
+  python -m bench --suite orthogonal everyday sets dropin scaling
   python -m bench --n 4096 65536 --dim 3 100 --dtype float32 bfloat16
   python -m bench --dim 64 --peers --tiles sketch=64x64x64x4x2 sketch=128x64x64,32x4,8x3
   ncu -k sketch_kernel python -m bench --dim 64 --dtype bfloat16 --profile forward
@@ -20,16 +20,19 @@ from pathlib import Path
 import torch
 
 from . import machine
+from .everyday_cases import choice_cases, everyday_cases, set_cases
 from .loss_cases import drop_in_cases, loss_cases, memory_case, scaling_cases
 from .measure import BOTH, FORWARD, Case, Row, measure, step
+from .orthogonal_cases import orthogonal_cases
 from .sketch_cases import PEERS, STANDARD, Shape, our_facts, sketch_case
 
-SUITES = ("sketch", "loss", "memory", "options", "scaling", "dropin")
+MORE_SUITES = {"orthogonal": orthogonal_cases, "everyday": everyday_cases, "sets": set_cases, "choice": choice_cases}
+SUITES = ("sketch", "loss", "memory", "options", "scaling", "dropin", *MORE_SUITES)
 DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16")}
 COLUMNS = (
     *("case", "pass", "entry", *Shape.__dataclass_fields__, "status", "wall_ms", "wall_q1_ms", "wall_q3_ms", "repeats"),
     *("ratio", "device_ms", "device_ratio", "first_call_s", "peak_mib", "value_error", "gradient_error"),
-    *("limit_share", "backend", "tiles", "limit_gflops", "limit_gsines"),
+    *("limit_share", "copy_share", "batch", "backend", "tiles", "limit_gflops", "limit_gsines"),
 )
 
 
@@ -115,6 +118,8 @@ def _cases(suite: str, args: argparse.Namespace) -> Iterator[Case]:
             yield from (replace(_sketch(other, args, ("compile",)), name=suite, passes=(BOTH,)) for other in others)
     elif suite == "loss":
         yield from loss_cases(shapes, device)
+    elif suite in MORE_SUITES:
+        yield from MORE_SUITES[suite](device)
     elif suite == "memory":
         yield memory_case(device)
     else:
@@ -134,6 +139,7 @@ def _line(row: Row) -> str:
         "value_error": "error {:.0e}",
         "gradient_error": "/ {:.0e}",
         "limit_share": "{:4.0%} of limit",
+        "copy_share": "{:4.0%} of a copy",
     }
     return start + " ".join(form.format(row[key]) for key, form in formats.items() if row.get(key) is not None)
 

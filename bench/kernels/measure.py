@@ -49,6 +49,7 @@ class Case:
     """Called on the inputs in float64."""
     passes: Sequence[str] = (BOTH,)
     floor_ms: Callable[[str], float] | None = None
+    floor_column: str = "limit_share"
 
 
 def step(function: Callable[..., Tensor], inputs: Sequence[Tensor], direction: str) -> list[Tensor]:
@@ -192,5 +193,5 @@ def measure(case: Case, seconds: float) -> Iterator[Row]:
                 if "device_ms" in row and "device_ms" in rows[0]:
                     row["device_ratio"] = row["device_ms"] / rows[0]["device_ms"]
                 if case.floor_ms:
-                    row["limit_share"] = case.floor_ms(direction) / row.get("device_ms", median)
+                    row[case.floor_column] = case.floor_ms(direction) / row.get("device_ms", median)
         yield from rows

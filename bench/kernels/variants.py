@@ -10,8 +10,8 @@ from torch import Tensor
 import fedrf_kernels as fk
 from fedrf_kernels._features.frequencies import Draw
 from fedrf_kernels._features.kernels import KERNELS
-from fedrf_kernels._losses.api import evaluate
 from fedrf_kernels._losses.composed import composed_loss
+from fedrf_kernels._losses.evaluation import evaluate
 from fedrf_kernels._losses.pair import make_batch
 from fedrf_kernels._losses.settings import Settings
 

@@ -8,6 +8,7 @@
 
 #include <cmath>
 #include <numeric>
+#include <unordered_map>
 
 #include "gaussian.h"
 #include "operators.h"
@@ -35,7 +36,7 @@ void add_tile(const GaussianTile& tile, double* sums) {
 
 // With `squares`, all pairs are one tile whose distances are known.
 std::tuple<Tensor, Tensor> all_tiles(const Tensor& centered, const Tensor& table, const std::vector<float>& gammas,
-                                     int64_t size, bool need_z, const Tensor& squares) {
+                                     int64_t size, bool need_z, bool by_group, const Tensor& squares) {
   const int64_t n = centered.size(0), dim = centered.size(1);
   size = std::min(size, n);
   // The 16 keep the rows off the cache's period.
@@ -52,7 +53,7 @@ std::tuple<Tensor, Tensor> all_tiles(const Tensor& centered, const Tensor& table
       Tensor values = memory.narrow(0, 0, rows.size()).narrow(1, 0, columns.size());
       if (!squares.defined()) at::mm_out(values, of(centered, rows), of(centered, columns).t());
       add_tile({values.mutable_data_ptr<float>(), values.stride(0), table.const_data_ptr<float>(), table.size(1), rows,
-                columns, gammas.data(), int64_t(gammas.size()), squares.defined()},
+                columns, gammas.data(), int64_t(gammas.size()), by_group, squares.defined()},
                totals);
       if (need_z) pull(rows, values, columns);
       if (need_z && i != j) pull(columns, values.t(), rows);
@@ -94,13 +95,15 @@ std::tuple<Tensor, Tensor> gaussian_form(const Tensor& centered, const Tensor& t
   TORCH_CHECK(centered.is_contiguous() && table.is_contiguous() && table.size(0) == 5 && tile > 0 &&
                   table.size(1) >= centered.size(0) + kRowAlignment,
               "fedrf: the shapes of the kernel's arguments do not fit together");
-  return all_tiles(centered, table, gammas, tile, need_z, Tensor());
+  return all_tiles(centered, table, gammas, tile, need_z, false, Tensor());
 }
 
-std::optional<std::tuple<Tensor, Tensor>> gaussian_mmd(const Tensor& x, const Tensor& y, std::vector<double> sigmas,
-                                                       bool unbiased, int64_t tile, bool need_z) {
-  const int64_t n = x.size(0), m = y.size(0), rows = n + m;
-  TORCH_CHECK(x.size(1) == y.size(1) && std::min(n, m) > unbiased && tile > 0, "fedrf: the samples do not fit");
+std::optional<std::array<Tensor, 3>> gaussian_mmd(const Tensor& x, const Tensor& y, const MaybeTensor& groups,
+                                                  std::vector<double> sigmas, bool unbiased, int64_t tile, bool need_z) {
+  const int64_t n = x.size(0), rows = n + y.size(0);
+  TORCH_CHECK(x.size(1) == y.size(1) && rows > 0 && tile > 0 &&
+                  (!groups || (groups->numel() == rows && groups->is_contiguous())),
+              "fedrf: the shapes of the kernel's arguments do not fit together");
   const Tensor table = at::zeros({5, rows + kRowAlignment}, at::kFloat);
   float* lines = table.mutable_data_ptr<float>();
   const Tensor centered = center_rows(x.contiguous(), y.contiguous(), lines);
@@ -118,20 +121,31 @@ std::optional<std::tuple<Tensor, Tensor>> gaussian_mmd(const Tensor& x, const Te
   const double mean = std::accumulate(lines, lines + rows, 0.0) / rows, most = *std::max_element(lines, lines + rows);
   if (!(most * steepest < 64 && mean * steepest > 1e-2)) return std::nullopt;
 
-  const double own[2] = {1.0 / (n * (n - unbiased)), 1.0 / (m * (m - unbiased))}, cross = -1.0 / (n * m);
+  // Each group's first row and size. The loss is the mean over the pairs of those that are large enough.
+  std::unordered_map<int64_t, std::pair<int64_t, int64_t>> found;
+  const int64_t* labels = groups ? groups->const_data_ptr<int64_t>() : nullptr;
+  const auto group_of = [&](int64_t i) -> auto& { return found.try_emplace(labels ? labels[i] : i >= n, i, 0).first->second; };
+  int64_t present = 0;
+  for (int64_t i = 0; i < rows; ++i) present += group_of(i).second++ == unbiased;
+  if (present < 2) return std::nullopt;
+
   const int64_t step = table.size(1);
+  std::vector<double> own(rows), cross(rows);
   for (int64_t i = 0; i < rows; ++i) {
-    const int side = i >= n;
-    lines[(1 + side) * step + i] = 1;
-    lines[(3 + side) * step + i] = 4 * own[side] / gammas.size();
-    lines[(4 - side) * step + i] = 4 * cross / gammas.size();
+    const auto [first, size] = group_of(i);
+    const float weight = size > unbiased ? 1.f / size : 0.f;
+    own[i] = 2.0 * weight / present * size / std::max<int64_t>(size - unbiased, 1);
+    cross[i] = -2.0 * weight / (present * (present - 1));
+    lines[step + i] = weight, lines[2 * step + i] = first;
+    lines[3 * step + i] = 4 * own[i] / gammas.size(), lines[4 * step + i] = 4 * cross[i] / gammas.size();
   }
-  const auto [potentials, z_grad] = all_tiles(centered, table, gammas, tile, need_z, squares);
+  const auto [potentials, z_grad] = all_tiles(centered, table, gammas, tile, need_z, true, squares);
   const double* sums = potentials.const_data_ptr<double>();
   double value = 0;
-  for (int64_t i = 0; i < rows; ++i) value += own[i >= n] * sums[3 * i + (i >= n)] + cross * sums[3 * i + (i < n)];
+  for (int64_t i = 0; i < rows; ++i) value += own[i] * sums[3 * i] + cross[i] * sums[3 * i + 1];
   value = unbiased ? value : std::max(value, 0.0);
-  return std::tuple(at::scalar_tensor(value / gammas.size(), at::kFloat), z_grad);
+  return std::array{at::scalar_tensor(value / gammas.size(), at::kFloat), z_grad,
+                    at::scalar_tensor(sigmas[0], at::kFloat)};
 }
 
 }  // namespace fedrf::cpu

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "matrix.h"
-#include "simd/trig.h"
+#include "simd/exponential.h"
 
 namespace fedrf::cpu {
 
@@ -15,12 +15,12 @@ struct GaussianTile {
   Range rows, columns;  // The tile's samples.
   const float* gammas;  // 1/σ²
   int64_t bands;
+  // Whether the two weights are instead one weight and a group's number. The sums and v·mix are then for the rows of
+  // the same group, and for all others.
+  bool by_group = false;
   bool holds_squares = false;  // Whether `values` are squared distances on entry.
 };
 
-// Taylor's series of (2^f − 1)/f, which on [−½, ½] is exact to float32.
-constexpr float kPower[] = {1.52527338e-5f, 1.54035304e-4f, 1.33335581e-3f, 9.61812911e-3f,
-                            5.55041087e-2f, 2.40226507e-1f, 6.93147181e-1f};
 constexpr int kCount = 2;  // Vectors at once.
 static_assert(kRowAlignment % (kCount * kLanes) == 0);
 
@@ -31,18 +31,9 @@ FEDRF_INLINE void profile(const GaussianTile& tile, const Vec (&squares)[kCount]
                           Vec (&slopes)[kCount]) {
   for (int64_t band = 0; band < tile.bands; ++band) {
     const float rate = -0.5f * tile.gammas[band];
-    Vec whole[kCount], fraction[kCount], series[kCount];
-    FEDRF_UNROLL for (int v = 0; v < kCount; ++v) {
-      const Vec exponent = squares[v] * (rate * 1.44269504f), bounded = exponent < -86.f ? Vec{} - 86.f : exponent;
-      whole[v] = nearest_integer(bounded);
-      fraction[v] = bounded - whole[v];
-    }
-    polynomial(kPower, fraction, series);
-    FEDRF_UNROLL for (int v = 0; v < kCount; ++v) {
-      const Vec power = (Vec)((__builtin_convertvector(whole[v], Bits) + 127) << 23), rest = series[v] * fraction[v];
-      similarity[v] += power * rest + (power - 1.f);
-      slopes[v] += rate * (power * rest + power);
-    }
+    Vec value[kCount], less_one[kCount];
+    decay(rate, squares, value, less_one);
+    FEDRF_UNROLL for (int v = 0; v < kCount; ++v) similarity[v] += less_one[v], slopes[v] += rate * value[v];
   }
 }
 
@@ -86,12 +77,17 @@ inline void gaussian_rows(const GaussianTile& tile, Range rows, double* row_sums
         profile(tile, squares, similarity, slopes);
         FEDRF_UNROLL for (int v = 0; v < kCount; ++v) {
           const int64_t j = first + v * kLanes;
-          const Vec other[2] = {at(columns + step + j), at(columns + 2 * step + j)};
+          Vec other[2] = {at(columns + step + j), at(columns + 2 * step + j)};
+          Vec mine[2] = {Vec{} + weight[0], Vec{} + weight[1]};
+          if (tile.by_group) {
+            const Bits same = other[1] == mine[1];
+            for (Vec* pair : {other, mine}) pair[1] = same ? Vec{} : pair[0], pair[0] = same ? pair[0] : Vec{};
+          }
           const Vec slope = (Vec)((Bits)(slopes[v] * (mixed[0] * other[0] + mixed[1] * other[1])) & counted[v]);
           at(values + j) = slope;
           FEDRF_UNROLL for (int side = 0; side < 2; ++side) {
             sums[side] += similarity[v] * other[side];
-            at(column_sums + side * tile.values_step + j) += similarity[v] * weight[side];
+            at(column_sums + side * tile.values_step + j) += similarity[v] * mine[side];
           }
           sums[2] += slope;
           at(column_sums + 2 * tile.values_step + j) += slope;

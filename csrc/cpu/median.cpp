@@ -1,5 +1,6 @@
 // Distances between rows, and their median.
 #include <ATen/Parallel.h>
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/scalar_tensor.h>
 
@@ -43,6 +44,15 @@ float median_of(const Tensor& squares) {
   return std::sqrt(lower_median_of_positive(pairs.data(), pairs.size()));
 }
 
-Tensor median_distance(const Tensor& rows) { return at::scalar_tensor(median_of(squared_distances(rows)), at::kFloat); }
+Tensor median_distance(const Tensor& rows) {
+  if (rows.dim() == 2) return at::scalar_tensor(median_of(squared_distances(rows)), at::kFloat);
+  const Tensor medians = at::empty({rows.size(0)}, at::kFloat);
+  float* out = medians.mutable_data_ptr<float>();
+  at::parallel_for(0, rows.size(0), 1, [&](int64_t begin, int64_t end) {
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;  // Threads do not inherit the caller's modes.
+    for (int64_t set = begin; set < end; ++set) out[set] = median_of(squared_distances(rows.select(0, set)));
+  });
+  return medians;
+}
 
 }  // namespace fedrf::cpu

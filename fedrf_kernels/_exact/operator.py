@@ -1,4 +1,4 @@
-"""The exact quadratic form of ``_exact_tiles`` as an operator and an autograd Function.
+"""The exact quadratic form of ``tiles`` as an operator and an autograd Function.
 
 The value is a scalar, so the forward pass computes the gradients too, and backward only scales them.
 """
@@ -11,7 +11,7 @@ from torch import Tensor
 from .._runtime.backends import choose_backend
 from .._runtime.library import define
 from .._runtime.modes import no_autocast, transforming
-from . import tiles
+from . import batched, tiles
 
 
 def _form(
@@ -19,6 +19,12 @@ def _form(
 ) -> tuple[Tensor, Tensor, Tensor]:
     with no_autocast(z.device), torch.no_grad():
         arguments = (z.contiguous(), v.contiguous(), mix, gammas.contiguous(), kernel, need_z, need_gammas)
+        if z.ndim == 3:
+            return batched.form(*arguments, cpp=backend == "cpp")
+        if backend == "cpp" and kernel == "energy" and v.shape[1] == 2 and not need_gammas:
+            a, b, c, d = (tensor[None] for tensor in arguments[:4])
+            potentials, z_grad, gammas_grad = batched.form(a, b, c, d, *arguments[4:], cpp=True)
+            return potentials[0], z_grad[0], gammas_grad[0]
         if backend == "triton":
             from .._triton import proven
 
@@ -47,8 +53,8 @@ class _Form(torch.autograd.Function):
         z: Tensor, v: Tensor, mix: Tensor, gammas: Tensor, kernel: str, need_z: bool, need_gammas: bool, backend: str
     ) -> tuple[Tensor, ...]:
         potentials, z_grad, gammas_grad = kernel_form(z, v, mix, gammas, kernel, need_z, need_gammas, backend)
-        mix_grad = v.T @ potentials
-        return (mix * mix_grad).sum(), z_grad, 2 * potentials @ mix, mix_grad, gammas_grad
+        mix_grad = v.mT @ potentials
+        return (mix * mix_grad).sum((-2, -1)), z_grad, 2 * potentials @ mix, mix_grad, gammas_grad
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -63,7 +69,8 @@ class _Form(torch.autograd.Function):
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             gradients = _Gradients.apply(ctx.kernel, *saved)
         scaled = (
-            g * grad.to(g.dtype) if need else None for g, need in zip(gradients, ctx.needs_input_grad[:4], strict=True)
+            g * grad.to(g.dtype)[(..., *[None] * (g.ndim - grad.ndim))] if need else None
+            for g, need in zip(gradients, ctx.needs_input_grad[:4], strict=True)
         )
         return *scaled, None, None, None, None
 
@@ -84,11 +91,19 @@ class _Gradients(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *tiles.second_derivatives(cotangents, ctx.saved_tensors, ctx.kernel), None, None, None, None
+        inputs = ctx.saved_tensors
+        if inputs[0].ndim == 2:
+            return None, *tiles.second_derivatives(cotangents, inputs, ctx.kernel), None, None, None, None
+        sets = zip(zip(*cotangents, strict=True), zip(*inputs, strict=True), strict=True)
+        parts = zip(*(tiles.second_derivatives(*each, ctx.kernel) for each in sets), strict=True)
+        return None, *map(torch.stack, parts), None, None, None, None
 
 
 def quadratic_form(z: Tensor, v: Tensor, mix: Tensor, gammas: Tensor, kernel: str, backend: str) -> Tensor:
-    """Σᵢⱼ (v·mix·vᵀ)ᵢⱼ (k(zᵢ, zⱼ) − 1). ``z`` is float32 or float64; the others are float64."""
+    """Σᵢⱼ (v·mix·vᵀ)ᵢⱼ (k(zᵢ, zⱼ) − 1). ``z`` is float32 or float64; the others are float64.
+
+    All may have one more leading dimension, for a batch of small sets.
+    """
     # Under vmap, a tensor does not tell whether an outer transform wants its gradient.
     need_z, need_gammas = (transforming() or (t.requires_grad and torch.is_grad_enabled()) for t in (z, gammas))
     return _Form.apply(z, v, mix, gammas, kernel, need_z, need_gammas, choose_backend(backend, z.device, z.dtype))[0]

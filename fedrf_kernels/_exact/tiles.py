@@ -34,7 +34,7 @@ def _tiles(z: Tensor) -> list[slice]:
 
 def _float32_suffices(centered: Tensor, gammas: Tensor, kernel: str) -> bool:
     """Whether the kernel is smooth, and σ near enough to the data's radius that rounding cannot show."""
-    if centered.dtype == torch.float64 or kernel == "laplacian" or not centered.is_cpu:
+    if centered.dtype == torch.float64 or KERNELS[kernel].cusp or not centered.is_cpu:
         return False
     squares = torch.linalg.vector_norm(centered, dim=1).square()
     return bool(squares.max() * gammas.max() < 64 and squares.mean() * gammas.max() > 1e-2)
@@ -109,7 +109,7 @@ class _Pass:
             yield i, j, self.z[rows][i].to(self.dtype) - self.z[columns][j].to(self.dtype)
 
     def _squares(self, rows: slice, columns: slice) -> tuple[Tensor, Tensor | None]:
-        if not self.z.is_cpu and (self.kernel == "laplacian" or self.dtype == torch.float32):
+        if not self.z.is_cpu and (KERNELS[self.kernel].cusp or self.dtype == torch.float32):
             # Here a Gram matrix would show its error, and picking out the near pairs would wait for the device.
             distances = torch.cdist(self.z[rows], self.z[columns], compute_mode="donot_use_mm_for_euclid_dist")
             return distances.to(self.dtype).square(), None

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._runtime.modes import readable
+from .._runtime.modes import readable, result_dtype
 
-Bandwidth: TypeAlias = float | Sequence[float] | Tensor | str
+Bandwidth: TypeAlias = float | Sequence[float | Tensor] | Tensor | str
 Given: TypeAlias = float | tuple[float, ...] | Tensor
 
 
@@ -26,6 +26,11 @@ def parse_bandwidth(bandwidth: Bandwidth) -> Given | str:
         if not bandwidth.requires_grad and readable(bandwidth):
             parse_bandwidth(bandwidth.tolist())
         return bandwidth
+    if isinstance(bandwidth, list | tuple) and any(isinstance(each, Tensor) for each in bandwidth):
+        parts = [parse_bandwidth(each) for each in bandwidth]
+        like = next(each for each in parts if isinstance(each, Tensor))
+        if not any(isinstance(each, str) for each in parts):
+            return torch.cat([as_vector(each, result_dtype(like.dtype), like.device) for each in parts])  # type: ignore[arg-type]
     given = bandwidth.tolist() if isinstance(bandwidth, np.ndarray) else bandwidth
     values: Sequence[Any] = given if isinstance(given, list | tuple) else [given]
     if not values or not all(

@@ -13,7 +13,7 @@ from .._runtime.checks import check_count, check_seed
 from .._runtime.library import define
 from .._runtime.modes import capturing, constant_when_compiled, lasting_tensors
 from .._sketch.hadamard import expand
-from .kernels import KERNELS, check_kernel
+from .kernels import KERNELS, parse_kernel
 from .orthogonal import draw_plan, draw_rotation, transform_layout
 
 SAMPLINGS = ("independent", "orthogonal")  # Saved modules name one by its position.
@@ -23,16 +23,21 @@ class Recipe(NamedTuple):
     """All that decides a draw, besides the width of the samples."""
 
     size: int
-    """N."""
+    """N, or 0 to let the width decide."""
     kernel: str
     sampling: str
     seed: int
     resamples: int = 0
 
+    def count_for(self, dim: int) -> int:
+        """At four times the width, the gradient of orthogonal frequencies is within about a fifth of the exact one."""
+        padded = 1 << (dim - 1).bit_length()
+        return self.size or max(1024, padded, min(4 * padded, 8192))
+
 
 def make_recipe(num_frequencies: int, kernel: str, sampling: str, seed: int) -> Recipe:
     check_count("num_frequencies", num_frequencies)
-    check_kernel(kernel)
+    kernel = parse_kernel(kernel, random=True)
     if not isinstance(sampling, str) or sampling not in SAMPLINGS:
         raise ValueError(f"sampling must be one of {', '.join(SAMPLINGS)}; got {sampling!r}.")
     check_seed(seed)
@@ -52,7 +57,9 @@ class Draw(NamedTuple):
 def draw_anew(recipe: Recipe, dim: int, device: torch.device) -> Draw:
     if capturing(device):
         raise RuntimeError("Frequencies cannot be drawn while a CUDA graph is captured. Call the loss once before.")
-    count, kernel, sampling, seed, resamples = recipe
+    count, (_, kernel, sampling, seed, resamples) = recipe.count_for(dim), recipe
+    tail = KERNELS[kernel].tail
+    assert tail is not None
     # NumPy has frozen RandomState's methods and these two streams; seeded torch.randn differs between processors.
     if sampling == "independent":
         random = np.random.RandomState([seed, resamples] if resamples else seed)
@@ -67,7 +74,7 @@ def draw_anew(recipe: Recipe, dim: int, device: torch.device) -> Draw:
             omega = omega.float().bfloat16().to(device)
         elif device.type != "cpu":
             omega = expand(omega, count, dim, device)
-        return Draw(omega, torch.from_numpy(KERNELS[kernel].tail(random, count) * lengths).float().to(device))
+        return Draw(omega, torch.from_numpy(tail(random, count) * lengths).float().to(device))
 
 
 _recent_draw = functools.lru_cache(maxsize=8)(draw_anew)
@@ -168,6 +175,7 @@ def _fetch_draw(seeds: Tensor, count: int, kernel: str, sampling: str, dim: int,
 
 
 def _fake_draw(seeds: Tensor, count: int, kernel: str, sampling: str, dim: int, device: torch.device) -> Draw:
+    count = Recipe(count, kernel, sampling, 0).count_for(dim)
     layout = transform_layout(count, dim) if sampling == "orthogonal" and device.type == "cpu" else None
     shape, dtype = ((layout.plan_length(count),), torch.int32) if layout else ((count, dim), torch.bfloat16)
     return Draw(torch.empty(shape, dtype=dtype, device=device), torch.empty(count, dtype=torch.float32, device=device))

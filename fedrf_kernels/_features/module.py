@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from .bandwidth import Bandwidth, Given, parse_bandwidth
-from .frequencies import SAMPLINGS, Draw, Frequencies, Recipe, make_recipe
-from .kernels import KERNELS
+from .frequencies import SAMPLINGS, Draw, Frequencies, Recipe
+from .kernels import NAMES
 
 
 class FrequencyModule(nn.Module):
@@ -19,14 +19,28 @@ class FrequencyModule(nn.Module):
     def __init__(self, recipe: Recipe, bandwidth: Bandwidth) -> None:
         super().__init__()
         self._frequencies = Frequencies(recipe)
-        self.bandwidth = parse_bandwidth(bandwidth)
+        self.bandwidth = bandwidth  # type: ignore[assignment]
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "bandwidth":
-            value = parse_bandwidth(value)
-            if not isinstance(value, Tensor):
+            parsed = parse_bandwidth(value)
+            self._modules.pop("_learned_parts", None)
+            vars(self).pop("_parts", None)
+            if not isinstance(parsed, Tensor) or parsed is not value:
                 self._parameters.pop(name, None)
+            if isinstance(value, list | tuple) and any(getattr(each, "requires_grad", False) for each in value):
+                # They are joined anew for each call, which so gets their current values and a graph of its own.
+                vars(self).pop(name, None)
+                self._parts = tuple(value)
+                self._learned_parts = nn.ParameterList(each for each in value if isinstance(each, nn.Parameter))
+                return
+            value = parsed
         super().__setattr__(name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "bandwidth" and "_parts" in self.__dict__:
+            return parse_bandwidth(self._parts)
+        return super().__getattr__(name)
 
     @property
     def num_frequencies(self) -> int:
@@ -56,11 +70,7 @@ class FrequencyModule(nn.Module):
 
         for dim, draw in self._frequencies.draws.items():
             self._frequencies.get(dim, fn(draw.tail).device)
-        if (
-            isinstance(self.bandwidth, Tensor)
-            and not self.bandwidth.requires_grad
-            and "bandwidth" not in self._parameters
-        ):
+        if isinstance(self.bandwidth, Tensor) and not self.bandwidth.requires_grad and "bandwidth" in vars(self):
             moved = move_only(self.bandwidth)
             vars(self)["bandwidth"] = self.bandwidth if moved.is_meta else moved  # A meta tensor would lose its value.
         return super()._apply(move_only, recurse)
@@ -75,7 +85,7 @@ class FrequencyModule(nn.Module):
     def _frequency_state(self) -> dict[str, Tensor]:
         # Small whole numbers as floats, rounded when they are read, come back whole from any average of models.
         count, kernel, sampling, seed, resamples = self._frequencies.recipe
-        numbers = [2, count, list(KERNELS).index(kernel), SAMPLINGS.index(sampling), *divmod(seed, 2**16), resamples]
+        numbers = [2, count, NAMES.index(kernel), SAMPLINGS.index(sampling), *divmod(seed, 2**16), resamples]
         return {"recipe": torch.tensor(numbers, dtype=torch.float64, device="cpu")}
 
     def _load_from_state_dict(
@@ -101,7 +111,13 @@ class FrequencyModule(nn.Module):
         )
 
     def _load_bandwidth(self, saved: Tensor) -> None:
-        if isinstance(self.bandwidth, Tensor) and self.bandwidth.requires_grad and self.bandwidth.shape == saved.shape:
+        if "_parts" in vars(self) and saved.shape == self.bandwidth.shape:  # type: ignore[union-attr]
+            sizes = [torch.as_tensor(part).numel() for part in self._parts]
+            parts = zip(self._parts, saved.split(sizes), strict=True)
+            self._parts = tuple(_take_on(old, new) for old, new in parts)
+        elif (
+            isinstance(self.bandwidth, Tensor) and self.bandwidth.requires_grad and self.bandwidth.shape == saved.shape
+        ):
             self.bandwidth.detach().copy_(saved)  # An optimiser holds this tensor.
         else:
             self.bandwidth = parse_bandwidth(saved.abs().tolist()) if saved.numel() else "median"
@@ -129,6 +145,13 @@ class FrequencyModule(nn.Module):
         """A module of one fixed width refuses others."""
 
 
+def _take_on(part: Any, saved: Tensor) -> Any:
+    if not isinstance(part, Tensor):
+        return saved.tolist()
+    part.detach().copy_(saved.view_as(part))
+    return part
+
+
 def read_recipe(saved: Tensor) -> Recipe:
     version, *numbers = (round(number) for number in saved.tolist())
     if version == 1:
@@ -139,6 +162,8 @@ def read_recipe(saved: Tensor) -> Recipe:
         seed = high * 2**16 + low
     else:
         raise ValueError(f"The saved frequencies have format version {version}. Upgrade fedrf to load them.")
-    if not (0 <= kernel < len(KERNELS) and 0 <= sampling < len(SAMPLINGS) and resamples >= 0):
-        raise ValueError("The saved frequencies are damaged, or from a later release: their kernel is unknown.")
-    return make_recipe(count, list(KERNELS)[kernel], SAMPLINGS[sampling], seed)._replace(resamples=resamples)
+    if not (
+        0 <= kernel < len(NAMES) and 0 <= sampling < len(SAMPLINGS) and min(count, resamples) >= 0 and 0 <= seed < 2**32
+    ):
+        raise ValueError("The saved frequencies are damaged, or from a later release.")
+    return Recipe(count, NAMES[kernel], SAMPLINGS[sampling], seed, resamples)

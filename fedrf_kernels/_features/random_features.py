@@ -14,7 +14,7 @@ from .._sketch.function import weighted_sketch
 from .._sketch.hadamard import dense
 from .bandwidth import as_vector, frequency_scale
 from .frequencies import Draw, draw_anew, make_recipe
-from .kernels import KERNELS
+from .kernels import NAMES
 from .module import FrequencyModule
 
 
@@ -28,7 +28,7 @@ class RandomFeatures(FrequencyModule):
         dim: Width of a sample.
         bandwidth: σ: a number, a list whose kernels are averaged, or a tensor, which may be learned.
         num_frequencies: N.
-        kernel: ``"gaussian"``, ``"laplacian"``, ``"matern32"``, ``"matern52"`` or ``"rational_quadratic"``.
+        kernel: One of those in docs/loss.md that have random features.
         sampling: ``"independent"`` or ``"orthogonal"``, which is faster and more accurate on wide features.
         seed: Decides the frequencies.
 
@@ -112,7 +112,7 @@ class RandomFeatures(FrequencyModule):
         if sampling != "independent":
             return super()._frequency_state() | {"dim": torch.tensor(self.dim, dtype=torch.float64, device="cpu")}
         # Format version 1, which sites that still run the first release can read.
-        recipe = torch.tensor([1, count, list(KERNELS).index(kernel), seed, resamples], device="cpu")
+        recipe = torch.tensor([1, count, NAMES.index(kernel), seed, resamples], device="cpu")
         return {"recipe": recipe, f"omega_{self.dim}": self._draw.omega, f"tail_{self.dim}": self._draw.tail}
 
     def _scale(self, dtype: torch.dtype) -> Tensor:

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from .._features.bandwidth import Given, as_vector
+from .._features.kernels import KERNELS, has_bandwidth
 from .._runtime.modes import constant_when_compiled, eager
 from .pair import Batch
 from .pool import median_distance, sample_rows
 
 # The median distance over σ. Beyond the first, nearly all of the kernel's values are 0; below the second, 1.
 _TOO_NARROW, _TOO_WIDE = 200.0, 1 / 50
+_FAINT = 1e-7  # Where even the nearest rows are less alike than this, float32 sees a constant loss.
 _ROWS = 32
 _EVERY = 128  # Calls between looks, as features drift in training.
 
@@ -29,7 +31,9 @@ class BandwidthWatch:
     def __reduce__(self) -> tuple[Any, ...]:
         return BandwidthWatch, ()  # CUDA events cannot be copied.
 
-    def observe(self, batch: Batch, bandwidth: Given | str) -> None:
+    def observe(self, batch: Batch, bandwidth: Given | str, kernel: str) -> None:
+        if not has_bandwidth(kernel):
+            return
         device = batch.x.device
         if isinstance(bandwidth, str) or device.type not in ("cpu", "cuda") or not eager(device) or self._warned:
             return
@@ -39,20 +43,25 @@ class BandwidthWatch:
         if self._calls % _EVERY == 0:
             # Nothing here may be saved for backward: a checkpointed call runs twice, and must save the same.
             with torch.no_grad():
-                distance = median_distance(sample_rows(batch.pair(), _ROWS))
-                figures = torch.cat([distance[None], as_vector(bandwidth, distance.dtype, device).abs()])
+                rows = sample_rows(batch.pair(), _ROWS)
+                sigmas, distances = as_vector(bandwidth, rows.dtype, device).abs(), torch.nn.functional.pdist(rows)
+                nearest = torch.nn.functional.pad(
+                    distances.where(distances > 0, torch.inf), (0, 1), value=torch.inf
+                ).min()
+                likeness = KERNELS[kernel].profile((nearest / sigmas.max()).square())[0]
+                figures = torch.cat([median_distance(rows)[None], likeness[None], sigmas])
             host = figures.to("cpu", non_blocking=True)
             self._pending = host, torch.cuda.current_stream(device).record_event() if figures.is_cuda else None
         self._calls += 1
 
-    def _judge(self, distance: float, *sigmas: float) -> None:
-        narrow = all(distance > _TOO_NARROW * sigma for sigma in sigmas)
+    def _judge(self, distance: float, likeness: float, *sigmas: float) -> None:
+        narrow = (distance > 0 and likeness < _FAINT) or all(distance > _TOO_NARROW * sigma for sigma in sigmas)
         if narrow or all(distance < _TOO_WIDE * sigma for sigma in sigmas):
             self._warned = True
             warnings.warn(
                 f"fedrf: the bandwidth {', '.join(f'{sigma:.3g}' for sigma in sigmas)} is too "
                 f"{'small' if narrow else 'large'} for data whose median distance is {distance:.3g}, so the loss can "
-                f'hardly tell samples apart. Try bandwidth={distance:.3g}, or "median".',
+                f'hardly tell samples apart, and has next to no gradient. Try bandwidth={distance:.3g}, or "median".',
                 stacklevel=5,
             )
 
@@ -62,11 +71,11 @@ def _shared_watch(*key: object) -> BandwidthWatch:
     return BandwidthWatch()
 
 
-def watch_call(function: str, batch: Batch, bandwidth: Given | str) -> None:
+def watch_call(function: str, batch: Batch, bandwidth: Given | str, kernel: str) -> None:
     """For functions, which have no state: calls with the same bandwidth and width count as one series."""
     if not isinstance(bandwidth, str) and eager(batch.x.device):
         key = None if isinstance(bandwidth, Tensor) else bandwidth
-        _shared_watch(function, key, batch.x.shape[1]).observe(batch, bandwidth)
+        _shared_watch(function, key, kernel, batch.x.shape[1]).observe(batch, bandwidth, kernel)
 
 
 @functools.cache

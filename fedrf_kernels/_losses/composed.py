@@ -4,8 +4,10 @@ import torch
 from torch import Tensor
 
 from .._exact.operator import quadratic_form
+from .._exact.products import product_form
 from .._features.bandwidth import Given, as_vector, frequency_scale
 from .._features.frequencies import Draw
+from .._features.kernels import PRODUCT_KERNELS
 from .._runtime.checks import refuse_if
 from .._runtime.modes import result_dtype, transforming, widest_dtype
 from .._runtime.scratch import working_bytes
@@ -16,6 +18,7 @@ from . import pool
 from .pair import Batch, Pair, make_estimator, weight_sums
 from .ranks import Ranks
 from .settings import Settings
+from .spread import scale_free
 
 _POOLED_ROWS = 4096  # Up to here launches cost more than a copy, and n·m is exact in float32.
 
@@ -25,13 +28,16 @@ def composed_loss(batch: Batch, bandwidth: Given | str, settings: Settings) -> t
     pair, median = batch.pair(), None
     if isinstance(bandwidth, str):
         bandwidth = median = pool.median(pair, settings.ranks)
+    if settings.scale_free:
+        x, y = scale_free(pair.x, pair.y, pair.x_weights, pair.y_weights, settings.ranks)
+        pair = pair._replace(x=x, y=y)
     compute = _exact if settings.draw is None else _random
     return compute(pair, bandwidth, settings).to(result_dtype(pair.x.dtype)), median
 
 
 def _random(pair: Pair, bandwidth: Given, settings: Settings) -> Tensor:
     """‖Σℓ‖²."""
-    _, unbiased, draw, ranks, _ = settings
+    unbiased, draw, ranks = settings.unbiased, settings.draw, settings.ranks
     assert draw is not None
     if pair.x_weights is None and pair.y_weights is None and not unbiased and ranks is None:
         return _plain_random(pair, draw.omega, frequency_scale(draw.tail, bandwidth, result_dtype(pair.x.dtype)))
@@ -104,15 +110,13 @@ def _exact(pair: Pair, bandwidth: Given, settings: Settings) -> Tensor:
     own = estimator.share * estimator.gain / estimator.total.square()
     cross = -estimator.share / (estimator.total[0] * estimator.total[1])
     blocks = [torch.cat([first.diag(), second.diag()], 1) for first, second in ((own[0], cross), (cross, own[1]))]
-    value = _pair_form(pair, torch.cat(blocks), bandwidth, settings.kernel, settings.backend)
-    if not pair.normalised:  # The masses may differ, so that the 1 in K − 1 does not cancel.
-        value = value + (sums[0, 0, 0] - sums[1, 0, 0]).square()
-    if not settings.unbiased:
-        value = value - value.detach().clamp_max(0)  # Rounding may leave it below 0; the derivatives stay.
+    value = _pair_form(pair, torch.cat(blocks), bandwidth, settings)
+    if not pair.normalised and settings.kernel != "energy":
+        value = value + (sums[0, 0, 0] - sums[1, 0, 0]).square()  # The masses may differ, so that K − 1 is not K.
     return value + estimator.poison
 
 
-def _pair_form(pair: Pair, mix: Tensor, bandwidth: Given, kernel: str, backend: str) -> Tensor:
+def _pair_form(pair: Pair, mix: Tensor, bandwidth: Given, settings: Settings) -> Tensor:
     """Σ mix[g, h] · v_gᵀ(K − 1)v_h in float64, where v holds x's columns of weights and then y's.
 
     The weights stay as given and ``mix`` normalises them, so equal weights are exactly 1 in float32.
@@ -130,6 +134,18 @@ def _pair_form(pair: Pair, mix: Tensor, bandwidth: Given, kernel: str, backend: 
         amid = pool.center(pair._replace(x=z[: pair.x.shape[0]], y=z[pair.x.shape[0] :]))
         assert amid is not None
         z = torch.where(keep, z, amid)
-    gammas = as_vector(bandwidth, wide, device) ** -2
+    return kernel_sums(z, v, mix, as_vector(bandwidth, wide, device) ** -2, settings, pair.normalised)
+
+
+def kernel_sums(
+    z: Tensor, v: Tensor, mix: Tensor, gammas: Tensor, settings: Settings, normalised: bool = True
+) -> Tensor:
+    """Σ mix[g, h] · v_gᵀ(K − 1)v_h for any kernel, and for one set or a batch."""
+    if settings.kernel in PRODUCT_KERNELS:
+        value = product_form(z, v, mix, gammas, settings.kernel, settings.unbiased)
+    else:
+        value = quadratic_form(z, v, mix, gammas, settings.kernel, settings.backend)
+    if normalised and not settings.unbiased:
+        value = value - value.detach().clamp_max(0)  # Rounding may leave it below 0; the derivatives stay.
     # An infinite row is merely far from all others; this term is NaN then, and 0 otherwise.
-    return quadratic_form(z, v, mix, gammas, kernel, backend) + (z.detach() * 0).sum()
+    return value + (z.detach() * 0).sum((-2, -1))

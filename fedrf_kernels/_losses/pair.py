@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._runtime.checks import check_count, check_device, check_matrix, check_tensor, refuse_if
+from .._runtime.checks import check_count, check_device, check_matrix, check_tensor, rank_hint, refuse_if
 from .._runtime.modes import result_dtype, widest_dtype
 
 
@@ -55,17 +55,20 @@ class Batch(NamedTuple):
         return Pair(self.x, self.y, columns[0], columns[1], self.x_labels is not None, poison, self.normalised)
 
 
-def check_samples(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+def check_samples(x: Tensor, y: Tensor, names: tuple[str, str] = ("x", "y")) -> tuple[Tensor, Tensor]:
     """The samples in their promoted dtype."""
-    check_tensor("x", x)
-    check_tensor("y", y)
+    check_tensor(names[0], x)
+    check_tensor(names[1], y)
     if x.ndim != 2 or y.ndim != 2 or x.shape[1] != y.shape[1]:
         raise ValueError(
-            f"x has shape {tuple(x.shape)} and y has shape {tuple(y.shape)}; they must be (n, dim) and (m, dim)."
+            f"{names[0]} has shape {tuple(x.shape)} and {names[1]} has shape {tuple(y.shape)}; "
+            f"they must be (n, dim) and (m, dim).{rank_hint(x, y)}"
         )
-    check_device("y", y, "x", x)
-    check_matrix("x", x)
-    check_matrix("y", y)
+    check_device(names[1], y, names[0], x)
+    check_matrix(names[0], x)
+    check_matrix(names[1], y)
+    if x.dtype == y.dtype:
+        return x, y
     dtype = torch.promote_types(x.dtype, y.dtype)
     return x.to(dtype), y.to(dtype)
 

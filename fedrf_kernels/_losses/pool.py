@@ -89,12 +89,12 @@ def center(pair: Pair) -> Tensor | None:
     """
     if pair.x.dtype.itemsize < 4:
         return None
-    if pair.x_weights is None and pair.y_weights is None and pair.x.shape[0] > 0 and pair.y.shape[0] > 0:
-        x, y = pair.x.detach(), pair.y.detach()
+    x, y = pair.x.detach(), pair.y.detach()
+    if pair.x_weights is None and pair.y_weights is None and min(x.shape[0], y.shape[0]) > 1:
         a, b, c = x[0], x[-1], y[0]
     else:
-        rows = sample_rows(pair._replace(x_weights=_or_ones(pair.x, pair.x_weights)), 4)[:3]
-        a, b, c = torch.where(rows.isnan(), rows[0], rows)
+        rows = sample_rows(pair._replace(x_weights=_or_ones(x, pair.x_weights)), 4)
+        a, b, c = torch.where(rows[:3].isnan(), rows[0], rows[:3])
     return a.clamp(torch.minimum(b, c), torch.maximum(b, c)).nan_to_num(0.0, 0.0, 0.0)
 
 
@@ -103,18 +103,38 @@ def _or_ones(x: Tensor, weights: Tensor | None) -> Tensor:
 
 
 def _median_distance(rows: Tensor) -> Tensor:
-    """The median of the distances above 0, or NaN. By direct differences: a Gram matrix misses equal rows."""
+    """The median of each set's distances above 0, or NaN. By direct differences: a Gram matrix misses equal rows."""
     if rows.is_cpu and choose_backend("auto", rows.device, rows.dtype) == "cpp":
         return native().cpu_median_distance(rows)
-    distances = torch.nn.functional.pdist(rows.contiguous())
+    if rows.ndim == 2:
+        distances = torch.nn.functional.pdist(rows.contiguous())
+    else:
+        distances = torch.cdist(rows, rows, compute_mode="donot_use_mm_for_euclid_dist").triu().flatten(1)
     counted = distances > 0
-    ordered = torch.cat([distances.where(counted, torch.nan), rows.new_full((1,), torch.nan)]).sort().values
-    return ordered.gather(0, ((counted.sum(0, keepdim=True) - 1) // 2).clamp_min(0)).reshape(())
+    ordered = torch.nn.functional.pad(distances.where(counted, torch.nan), (0, 1), value=torch.nan).sort().values
+    return ordered.gather(-1, ((counted.sum(-1, keepdim=True) - 1) // 2).clamp_min(0)).reshape(rows.shape[:-2])
 
 
-median_distance = define("median_distance(Tensor rows) -> Tensor", _median_distance, lambda rows: rows.new_empty(()))
+median_distance = define(
+    "median_distance(Tensor rows) -> Tensor", _median_distance, lambda rows: rows.new_empty(rows.shape[:-2])
+)
 
 
 def median(pair: Pair, ranks: Ranks | None = None) -> Tensor:
+    return _usable(median_distance(sample_rows(pair, MEDIAN_ROWS, ranks)))
+
+
+def medians(x: Tensor, y: Tensor, x_weights: Tensor | None, y_weights: Tensor | None) -> Tensor:
+    """The same for each set of a batch."""
+    given = [tensor.detach() for tensor in (x, y, x_weights, y_weights) if tensor is not None]
+
+    def sample(x: Tensor, y: Tensor, *weights: Tensor) -> Tensor:
+        first, second = None if x_weights is None else weights[0], None if y_weights is None else weights[-1]
+        return sample_rows(Pair(x, y, first, second), min(MEDIAN_ROWS, x.shape[0] + y.shape[0]))
+
+    return _usable(median_distance(torch.func.vmap(sample)(*given)))
+
+
+def _usable(median: Tensor) -> Tensor:
     """1 for equal rows. NaN if the distances overflow, where an infinite bandwidth would give a loss of 0."""
-    return median_distance(sample_rows(pair, MEDIAN_ROWS, ranks)).nan_to_num(nan=1.0, posinf=torch.nan)
+    return median.nan_to_num(nan=1.0, posinf=torch.nan)

@@ -31,6 +31,10 @@ class Ranks:
         dist.all_gather(everyone, local, group=self.group)
         return torch.stack(everyone)
 
+    def add_differing(self, local: Tensor) -> Tensor:
+        """The sum over ranks, where each rank goes on with it in its own way."""
+        return _Sum.apply(local, self, False) if torch.is_grad_enabled() else self.add(local)
+
     def add_differentiably(self, local: Tensor) -> Tensor:
         """The sum over ranks, for a loss that all ranks compute alike and whose gradients DDP averages."""
         if torch.compiler.is_compiling():

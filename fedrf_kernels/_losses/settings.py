@@ -15,6 +15,8 @@ class Settings(NamedTuple):
     """None for the exact loss."""
     ranks: Ranks | None = None
     backend: str = "auto"
+    scale_free: bool = False
+    """Whether the median bandwidth has a gradient. See ``spread``."""
 
 
 class Outcome(NamedTuple):

@@ -22,7 +22,15 @@ def check_matrix(name: str, value: Tensor) -> None:
     if value.dtype not in _FLOATS:
         raise TypeError(f"{name} has dtype {value.dtype}; it must be float16, bfloat16, float32 or float64.")
     if value.ndim != 2 or value.shape[1] == 0:
-        raise ValueError(f"{name} must have shape (rows, dim) with dim ≥ 1; got {tuple(value.shape)}.")
+        raise ValueError(
+            f"{name} must have shape (rows, dim) with dim ≥ 1; got {tuple(value.shape)}.{rank_hint(value)}"
+        )
+
+
+def rank_hint(*tensors: Tensor) -> str:
+    if any(tensor.ndim > 2 for tensor in tensors):
+        return " For feature maps, pass x.flatten(1)."
+    return " For a single column, pass x[:, None]." if any(tensor.ndim == 1 for tensor in tensors) else ""
 
 
 def check_device(name: str, value: Tensor, other_name: str, other: Tensor) -> None:
@@ -40,13 +48,15 @@ def check_seed(seed: object) -> None:
         raise ValueError(f"seed must be an integer from 0 to 2**32 - 1; got {seed!r}.")
 
 
-def check_finite(name: str, x: Tensor) -> None:
+def check_finite(name: str, x: Tensor, columns: list[str] | None = None) -> None:
     """Refuse NaN and infinity by row. Waits for the device, so it is no part of a loss."""
     step = max(1, 2**22 // x.shape[1])
     for start in range(0, len(x), step):
-        bad = (~x[start : start + step].isfinite().all(1)).nonzero()
-        if len(bad):
-            raise ValueError(f"{name} has a NaN or an infinity in row {start + int(bad[0])} (counting from 0).")
+        bad = ~x[start : start + step].isfinite()
+        if bad.any():
+            row, column = bad.nonzero()[0].tolist()
+            where = f", column {columns[column]!r}" if columns else ""
+            raise ValueError(f"{name} has a NaN or an infinity in row {start + row} (counting from 0){where}.")
 
 
 def refuse_if(bad: Tensor, message: str) -> Tensor:

@@ -1,10 +1,15 @@
-"""Writing a file so that it is whole or absent."""
+"""Files that are whole or absent, and files of tensors whose damage shows."""
 
+import hashlib
+import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+import torch
+from torch import Tensor
 
 
 @contextmanager
@@ -32,3 +37,43 @@ def _flush(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _checksum(header: dict[str, str], tensors: dict[str, Tensor]) -> str:
+    digest = hashlib.sha256(json.dumps(header, sort_keys=True).encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
+        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def write_tensors(path: str | os.PathLike[str], tensors: dict[str, Tensor], header: dict[str, str]) -> None:
+    import safetensors.torch  # Only files need it.
+
+    tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+    content = safetensors.torch.save(tensors, header | {"checksum": _checksum(header, tensors)})
+    with replacing(path) as partial:
+        partial.write_bytes(content)
+
+
+@contextmanager
+def reading_tensors(
+    path: str | os.PathLike[str], kind: str, versions: Collection[str], what: str
+) -> Iterator[tuple[dict[str, str], dict[str, Tensor]]]:
+    """The header and tensors of a file of this kind. What the caller finds wrong with them is said of the file too."""
+    import safetensors
+
+    try:
+        with safetensors.safe_open(os.fspath(path), "pt") as file:
+            header = file.metadata() or {}
+            if header.get("format") != kind:
+                raise ValueError("it holds other tensors")
+            if header["format_version"] not in versions:
+                raise ValueError(f"it has format version {header['format_version']}, so upgrade fedrf")
+            tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
+        # The first release wrote no checksum.
+        if "checksum" in header and header.pop("checksum") != _checksum(header, tensors):
+            raise ValueError("it is damaged, as its checksum shows")
+        yield header, tensors
+    except (safetensors.SafetensorError, ValueError, LookupError, TypeError, RuntimeError) as error:
+        raise ValueError(f"{os.fspath(path)} cannot be read as a fedrf {what}: {error}.") from error

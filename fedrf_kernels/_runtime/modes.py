@@ -21,6 +21,12 @@ def transforming() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def needs_gradient(tensor: Tensor) -> bool:
+    while not torch.compiler.is_compiling() and torch._C._functorch.is_batchedtensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)  # Under vmap, only the tensor inside tells.
+    return tensor.requires_grad and torch.is_grad_enabled()
+
+
 def capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 

@@ -4,6 +4,7 @@ import copy
 import json
 import math
 import os
+import threading
 from typing import Self
 
 import torch
@@ -14,7 +15,7 @@ from .._features.random_features import RandomFeatures
 from .._losses import pool
 from .._losses.pair import Pair, check_weights, weight_sums
 from .._runtime.checks import check_finite
-from .._runtime.files import replacing
+from .._runtime.files import reading_tensors, write_tensors
 from .._runtime.modes import result_dtype, widest_dtype
 from .._sketch.function import centered_sketch, to_origin
 from .privacy import add_gaussian_noise
@@ -22,12 +23,14 @@ from .privacy import add_gaussian_noise
 _FORMAT = "fedrf-sketch"
 _FORMAT_VERSIONS = {"independent": "1", "orthogonal": "2"}  # The second holds the recipe of Ω in its place.
 _ROUNDING = 1e-6  # Added to the sensitivity, for what float32 rounding moves besides the replaced row.
+_lock = threading.Lock()  # Held for a few additions. One for all sketches leaves them free to be copied and pickled.
 
 
 class Sketch:
     """The mean feature vector of all rows seen so far: 2N numbers, however many rows.
 
-    Sums are held in float64, so a long stream loses no accuracy. It is not differentiable.
+    Sums are held in float64, so a long stream loses no accuracy. It is not differentiable. Several threads may
+    update it.
 
     Args:
         features: Sketches are comparable only if their features are equal. The sketch keeps a copy.
@@ -68,7 +71,8 @@ class Sketch:
         """Σℓ with weights that sum to 1, ``(2 * num_frequencies,)``, in float64 on the CPU."""
         if self.count == 0:
             raise ValueError("The sketch is empty: it has seen no row of nonzero weight.")
-        return self._sum / self._weight
+        with _lock:
+            return self._sum / self._weight
 
     @property
     def noise_variance(self) -> float:
@@ -91,17 +95,19 @@ class Sketch:
         if len(x) == 0:
             return self
         omega, scale = self.features._draw.omega, self.features._scale(widest_dtype(x.device))
-        center = pool.center(Pair(x, x, column, column))
+        center = pool.center(Pair(x, x[:0], column, None if column is None else column[:0]))
         batch = to_origin(centered_sketch(x, omega, column, scale, center), omega, scale, center)[0].cpu().double()
         if not batch.isfinite().all():
             check_finite("x", x if column is None else x.where(column != 0, 0))
             raise ValueError(f"x is too large for {x.dtype} at this bandwidth: its phases overflow.")
         weight, squares = weight_sums(x, column)[0].tolist()
-        self._sum = self._sum + (batch * len(x) if column is None else batch)
-        self._weight += weight
-        self._squares += squares
-        self.count += len(x) if column is None else int(column.count_nonzero())
-        self._weighted |= column is not None
+        count = len(x) if column is None else int(column.count_nonzero())
+        with _lock:
+            self._sum = self._sum + (batch * len(x) if column is None else batch)
+            self._weight += weight
+            self._squares += squares
+            self.count += count
+            self._weighted |= column is not None
         return self
 
     def merge(self, other: "Sketch") -> "Sketch":
@@ -109,7 +115,7 @@ class Sketch:
         self._check_comparable(other, "merged")
         if self.count and other.count and bool(self._noise) != bool(other._noise):
             raise ValueError("A private sketch cannot be merged with a plain one, whose rows it would not protect.")
-        merged = self._copy()
+        merged, other = self._copy(), other._copy()
         merged._sum = self._sum + other._sum
         merged._weight += other._weight
         merged._squares += other._squares
@@ -124,11 +130,12 @@ class Sketch:
         It may be negative if ``unbiased`` is set or a sketch is private.
         """
         self._check_comparable(other, "compared")
-        noises = [len(side._sum) * side.noise_variance for side in (self, other)]
-        same_noise = torch.equal(self.mean, other.mean)
-        value = 0.0 if same_noise else float((self.mean - other.mean).square().sum()) - sum(noises)
+        sides = self._copy(), other._copy()
+        noises = [len(side._sum) * side.noise_variance for side in sides]
+        same_noise = torch.equal(sides[0].mean, sides[1].mean)
+        value = 0.0 if same_noise else float((sides[0].mean - sides[1].mean).square().sum()) - sum(noises)
         if unbiased:
-            for side, noise in zip((self, other), noises, strict=True):
+            for side, noise in zip(sides, noises, strict=True):
                 q = side._squares / side._weight**2
                 if side.count < 2 or q >= 1:
                     raise ValueError("unbiased=True needs at least 2 rows of nonzero weight in each sketch.")
@@ -147,28 +154,27 @@ class Sketch:
                 "The bandwidth is a tensor, as median and learned ones are, and one taken from the private data "
                 "would void the guarantee. Use features whose bandwidth is a number chosen without that data."
             )
-        if self._weighted:
+        private = self._copy()
+        if private._weighted:
             raise ValueError("A private sketch needs equal weights: one weighted row could move it by any amount.")
-        if self._noise:
+        if private._noise:
             raise ValueError("This sketch is private already.")
         # Features have norm 1, so replacing one of n rows moves their mean by at most 2/n.
-        mean, variance = add_gaussian_noise(self.mean, 2 / self.count + _ROUNDING, epsilon, delta)
-        private = self._copy()
-        private._sum, private._noise = mean * self._weight, variance * self._weight**2
+        mean, variance = add_gaussian_noise(private.mean, 2 / private.count + _ROUNDING, epsilon, delta)
+        private._sum, private._noise = mean * private._weight, variance * private._weight**2
         return private
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file that holds the features too. An existing file is replaced whole or not at all."""
-        import safetensors.torch  # Only files need it.
-
         if not all(isinstance(text, str) for item in self.metadata.items() for text in item):
             raise TypeError("The keys and values of a sketch's metadata must be strings.")
-        tensors = {f"features.{key}": value.cpu().contiguous() for key, value in self.features.state_dict().items()}
-        totals = [self._weight, self._squares, self._noise]
-        tensors |= {"sum": self._sum, "totals": torch.tensor(totals, dtype=torch.float64, device="cpu")}
+        tensors = {f"features.{key}": value for key, value in self.features.state_dict().items()}
+        now = self._copy()
+        totals = [now._weight, now._squares, now._noise]
+        tensors |= {"sum": now._sum, "totals": torch.tensor(totals, dtype=torch.float64, device="cpu")}
         details = {
-            "count": self.count,
-            "weighted": self._weighted,
+            "count": now.count,
+            "weighted": now._weighted,
             "bandwidth_from_data": isinstance(self.features.bandwidth, Tensor),
             "metadata": self.metadata,
         }
@@ -177,25 +183,13 @@ class Sketch:
             "format_version": _FORMAT_VERSIONS[self.features.sampling],
             "fingerprint": self._fingerprint,
         }
-        content = safetensors.torch.save(tensors, header | {"details": json.dumps(details)})
-        with replacing(path) as partial:
-            partial.write_bytes(content)
+        write_tensors(path, tensors, header | {"details": json.dumps(details)})
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Read what :meth:`save` wrote. Nothing is unpickled."""
-        import safetensors
-
-        try:
-            with safetensors.safe_open(os.fspath(path), "pt") as file:
-                header = file.metadata() or {}
-                if header.get("format") != _FORMAT:
-                    raise ValueError("it holds other tensors")
-                if header["format_version"] not in _FORMAT_VERSIONS.values():
-                    raise ValueError(f"it has format version {header['format_version']}, so upgrade fedrf")
-                return cls._restore(header, {key: file.get_tensor(key).clone() for key in file.keys()})  # noqa: SIM118
-        except (safetensors.SafetensorError, ValueError, LookupError, TypeError, RuntimeError) as error:
-            raise ValueError(f"{os.fspath(path)} cannot be read as a fedrf sketch: {error}.") from error
+        with reading_tensors(path, _FORMAT, _FORMAT_VERSIONS.values(), "sketch") as (header, tensors):
+            return cls._restore(header, tensors)
 
     @classmethod
     def _restore(cls, header: dict[str, str], tensors: dict[str, Tensor]) -> Self:
@@ -226,7 +220,9 @@ class Sketch:
         return f"Sketch({self.features!r}, count={self.count})"
 
     def _copy(self) -> "Sketch":
-        duplicate = copy.copy(self)
+        """Its sums belong together, even while another thread updates it."""
+        with _lock:
+            duplicate = copy.copy(self)
         duplicate.metadata = dict(self.metadata)
         return duplicate
 

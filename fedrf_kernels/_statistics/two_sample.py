@@ -1,35 +1,43 @@
 """A permutation test of whether two samples come from one distribution."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._features.bandwidth import Bandwidth, frequency_scale, parse_bandwidth
+from .._exact.products import cubic
+from .._features.bandwidth import Bandwidth, Given, as_vector, frequency_scale, parse_bandwidth
 from .._features.frequencies import make_recipe, shared_draw
+from .._features.kernels import KERNELS, has_bandwidth, parse_kernel
 from .._losses import pool
-from .._losses.pair import Pair, make_batch
-from .._runtime.checks import check_count, check_finite
-from .._runtime.modes import result_dtype
+from .._losses.pair import Pair
+from .._runtime.checks import check_count, check_seed
+from .._runtime.modes import no_autocast, result_dtype, widest_dtype
 from .._runtime.scratch import kept_bytes
 from .._sketch.function import centered_sketch
+from .inputs import read_pair
+
+MOST_PERMUTATIONS = 100_000
+_TILE = 1024
 
 
 @dataclass(frozen=True)
 class TwoSampleResult:
     statistic: float
-    """The biased random-feature MMD of the samples as given."""
+    """The biased MMD of the samples as given."""
     p_value: float
     bandwidth: float | list[float]
 
 
 @torch.no_grad()
 def two_sample_test(
-    x: Tensor,
-    y: Tensor,
+    x: Any,
+    y: Any,
     *,
+    method: str = "random",
     permutations: int = 999,
     seed: int = 0,
     num_frequencies: int = 1024,
@@ -44,15 +52,23 @@ def two_sample_test(
     is one group of weights, so a thousand take one pass over the data. ``seed`` decides frequencies
     and permutations; the other options are those of :class:`RFMMDLoss`.
 
+    Args:
+        x: ``(n, dim)``: a tensor, a NumPy array or a DataFrame. Likewise ``y``, whose columns are matched by name.
+        method: ``"random"`` is linear in the rows. ``"exact"`` is quadratic, and takes every kernel.
+        permutations: At most 100,000.
+
     >>> two_sample_test(torch.randn(100, 4), torch.randn(80, 4) + 3).p_value
     0.001
     """
     check_count("permutations", permutations)
-    recipe = make_recipe(num_frequencies, kernel, sampling, seed)
-    sigma = parse_bandwidth(bandwidth)
-    x, y = make_batch(x, y)[:2]
-    check_finite("x", x)
-    check_finite("y", y)
+    if permutations > MOST_PERMUTATIONS:
+        raise ValueError(f"permutations must be at most {MOST_PERMUTATIONS:,}; got {permutations:,}.")
+    if method not in ("random", "exact"):
+        raise ValueError(f"method must be random or exact; got {method!r}.")
+    check_seed(seed)
+    kernel, sigma = parse_kernel(kernel), parse_bandwidth(bandwidth)
+    recipe = make_recipe(num_frequencies, kernel, sampling, seed) if method == "random" else None
+    x, y = read_pair("x", x, "y", y)
     n, m, dtype = len(x), len(y), result_dtype(x.dtype)
     random = np.random.default_rng(seed)
 
@@ -61,28 +77,81 @@ def two_sample_test(
     rows = torch.where((chosen < n)[:, None], x[chosen.clamp_max(n - 1)], y[(chosen - n).clamp_min(0)]).to(dtype)
     center = pool.center(Pair(rows[:-1], rows[-1:]))
     if isinstance(sigma, str):
-        sigma = pool.median(Pair(rows, rows[:0]))
-    draw = shared_draw(recipe, x.shape[1], x.device)
-    scale = frequency_scale(draw.tail, sigma, dtype)
+        sigma = pool.median(Pair(rows, rows[:0])) if has_bandwidth(kernel) else 1.0
 
-    def distance(parts: Iterator[tuple[Tensor, np.ndarray]]) -> Tensor:
-        total = torch.zeros((), dtype=torch.float64, device="cpu")
-        for part, in_x in parts:
-            weights = torch.from_numpy(in_x).to(x.device).to(dtype).mul_(n + m).sub_(n)  # m on x, −n on y
-            total = total + centered_sketch(part.to(dtype), draw.omega, weights, scale, center).cpu().double()
-        return total.norm(dim=1) / (n * m)
+    if recipe is None:
+        statistics = _exact_statistics(x, y, sigma, kernel, permutations, random)
+        observed, others = statistics[0], statistics[1:]
+        threshold = observed - 1e-9 * statistics.abs().max()  # A tie must count, however it was rounded.
+    else:
+        draw = shared_draw(recipe, x.shape[1], x.device)
+        scale = frequency_scale(draw.tail, sigma, dtype)
 
-    groups = max(1, min(1024, permutations, kept_bytes() // (96 * num_frequencies)))
-    step = max(1, kept_bytes() // (4 * dtype.itemsize * max(groups, x.shape[1])))
-    chunks = [(part, side is x) for side in (x, y.view_as(y)) for part in side.split(step)]
-    observed = distance((part, np.full((len(part), 1), in_x)) for part, in_x in chunks)
-    threshold = observed - 8 * torch.finfo(dtype).eps  # A tie must count, however it was rounded.
-    as_large = 0
-    for done in range(0, permutations, groups):
-        shuffled = _shuffle([part for part, _ in chunks], n, min(groups, permutations - done), random)
-        as_large += int((~(distance(shuffled) < threshold)).sum())
+        def sketch(part: Tensor, in_x: Tensor) -> Tensor:
+            weights = in_x.to(x.device).to(dtype).mul_(n + m).sub_(n)  # m on x, −n on y
+            return centered_sketch(part.to(dtype), draw.omega, weights, scale, center).cpu().double()
+
+        first, permuted = permuted_sketches(x, y, sketch, permutations, num_frequencies, random)
+        others, distance = torch.cat([each.norm(dim=1) for each in permuted]) / (n * m), first.norm() / (n * m)
+        observed, threshold = distance.square(), distance - 8 * torch.finfo(dtype).eps
     used = sigma.tolist() if isinstance(sigma, Tensor) else list(sigma) if isinstance(sigma, tuple) else sigma
-    return TwoSampleResult(float(observed.square()), (1 + as_large) / (1 + permutations), used)
+    return TwoSampleResult(float(observed), (1 + int((~(others < threshold)).sum())) / (1 + permutations), used)
+
+
+def permuted_sketches(
+    x: Tensor,
+    y: Tensor,
+    sketch: Callable[[Tensor, Tensor], Tensor],
+    permutations: int,
+    count: int,
+    random: np.random.Generator,
+) -> tuple[Tensor, Iterator[Tensor]]:
+    """The sum over chunks of ``sketch(rows, in_x)``, of N = ``count``: as observed, and for groups of permutations."""
+    groups = max(1, min(1024, permutations, kept_bytes() // (96 * count)))
+    step = max(1, kept_bytes() // (4 * result_dtype(x.dtype).itemsize * max(groups, x.shape[1])))
+    chunks = [(part, in_x) for side, in_x in ((x, True), (y, False)) for part in side.split(step)]
+
+    def total(parts: Iterator[tuple[Tensor, np.ndarray]]) -> Tensor:
+        return sum((sketch(part, torch.from_numpy(in_x)) for part, in_x in parts), torch.zeros((), device="cpu"))
+
+    sizes = (min(groups, permutations - done) for done in range(0, permutations, groups))
+    permuted = (total(_shuffle([part for part, _ in chunks], len(x), size, random)) for size in sizes)
+    return total((part, np.full((len(part), 1), in_x)) for part, in_x in chunks), permuted
+
+
+def _exact_statistics(
+    x: Tensor, y: Tensor, sigma: Given, kernel: str, permutations: int, random: np.random.Generator
+) -> Tensor:
+    """ℓᵀKℓ as observed and for each permutation. Each tile of K is computed once for as many as fit the scratch."""
+    n, m, wide = len(x), len(y), widest_dtype(x.device)
+    z, gammas = torch.cat([x, y]).to(wide), as_vector(sigma, wide, x.device) ** -2
+    tiles, parts = (z if kernel == "polynomial" else z - z.mean(0)).split(_TILE), []
+    groups = max(1, min(1024, kept_bytes() // (2 * (n + m))))
+    for done in range(0, 1 + permutations, groups):
+        in_x = np.tile(np.arange(n + m) < n, (min(groups, 1 + permutations - done), 1))
+        random.permuted(in_x[not done :], axis=1, out=in_x[not done :])
+        sides, total = torch.from_numpy(in_x.T).to(x.device).split(_TILE), z.new_zeros(len(in_x))
+        for i, a in enumerate(tiles):
+            left = sides[i].to(wide) * (1 / n + 1 / m) - 1 / m
+            for j, b in enumerate(tiles[: i + 1]):
+                right = sides[j].to(wide) * (1 / n + 1 / m) - 1 / m
+                with no_autocast(x.device):
+                    total += (1 + (i != j)) * (left * (_kernel_matrix(a, b, gammas, kernel) @ right)).sum(0)
+        parts.append(total.cpu())
+    return torch.cat(parts).clamp_min(0)
+
+
+def _kernel_matrix(a: Tensor, b: Tensor, gammas: Tensor, kernel: str) -> Tensor:
+    """Up to a constant, which changes no MMD."""
+    products = a @ b.T
+    if kernel == "linear":
+        return products * gammas.mean()
+    if kernel == "polynomial":
+        return torch.stack([cubic(products * gamma, a.shape[1]) for gamma in gammas]).mean(0)
+    sizes = a.square().sum(1, keepdim=True) + b.square().sum(1)
+    squares = sizes - 2 * products
+    squares = squares.where(squares > 64 * torch.finfo(a.dtype).eps * sizes, 0)
+    return torch.stack([KERNELS[kernel].profile(squares * gamma)[0] - 1 for gamma in gammas]).mean(0)
 
 
 def _shuffle(

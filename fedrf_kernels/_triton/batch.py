@@ -169,7 +169,7 @@ def columns_kernel(
 
 
 @triton.jit
-def _pooled(x: tl.tensor, y: tl.tensor, i: tl.tensor, k: tl.tensor, n: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+def pooled(x: tl.tensor, y: tl.tensor, i: tl.tensor, k: tl.tensor, n: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
     """Rows ``i`` in float32, and 0 for the row −1."""
     offsets, inside = i[:, None] * DIM + k[None, :], (i[:, None] >= 0) & (k[None, :] < DIM)
     first = tl.load(x + offsets, inside & (i[:, None] < n), 0.0).to(tl.float32)
@@ -209,7 +209,7 @@ def distances_kernel(
         total = tl.zeros([SIDE, SIDE], tl.float32)
         for start in range(0, DIM, 16):
             k = start + tl.arange(0, 16)
-            differences = _pooled(x, y, i, k, n, DIM)[:, None, :] - _pooled(x, y, j, k, n, DIM)[None, :, :]
+            differences = pooled(x, y, i, k, n, DIM)[:, None, :] - pooled(x, y, j, k, n, DIM)[None, :, :]
             total += tl.sum(differences * differences, 2)
         total = tl.where((i[:, None] >= 0) & (j[None, :] >= 0) & (total > 0), total, 0.0)
         tl.store(squares + (a * (a - 1) // 2)[:, None] + b[None, :], total, b[None, :] < a[:, None])
@@ -230,17 +230,17 @@ def median_kernel(squares: tl.tensor, median: tl.tensor) -> None:
 
 
 @triton.jit
-def _center(
+def center(
     x: tl.tensor, y: tl.tensor, index: tl.tensor, k: tl.tensor, n: tl.tensor, m: tl.tensor, DIM: tl.constexpr
 ) -> tl.tensor:
     """In each column, the median of x's first and last active row and y's first."""
     x_count, y_count, order = tl.load(index), tl.load(index + 1), index + 2 + n + m
     one = tl.zeros([1], tl.int32)
-    a = _pooled(x, y, tl.load(order + one, one < x_count, -1), k, n, DIM)
-    b = _pooled(x, y, tl.load(order + x_count - 1 + one, one < x_count, -1), k, n, DIM)
-    c = _pooled(x, y, tl.load(order + n + one, one < y_count, -1 - n) + n, k, n, DIM)
-    center = tl.minimum(tl.maximum(a, tl.minimum(b, c)), tl.maximum(b, c))
-    return tl.where(tl.abs(center) < float("inf"), center, 0.0)
+    a = pooled(x, y, tl.load(order + one, one < x_count, -1), k, n, DIM)
+    b = pooled(x, y, tl.load(order + x_count - 1 + one, one < x_count, -1), k, n, DIM)
+    c = pooled(x, y, tl.load(order + n + one, one < y_count, -1 - n) + n, k, n, DIM)
+    middle = tl.minimum(tl.maximum(a, tl.minimum(b, c)), tl.maximum(b, c))
+    return tl.where(tl.abs(middle) < float("inf"), middle, 0.0)
 
 
 @triton.jit
@@ -281,9 +281,9 @@ def planes_kernel(
     """For random features: the centred rows' planes, the scale, and Ω padded to ``WIDTH`` if it is not that wide."""
     i, k = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1) * DEPTH + tl.arange(0, DEPTH)
     offsets, inside = i[:, None] * WIDTH + k[None, :], i < n + m
-    value = _pooled(x, y, tl.where(inside, i, -1), k, n, DIM)
+    value = pooled(x, y, tl.where(inside, i, -1), k, n, DIM)
     if CENTER:
-        value -= _center(x, y, index, k, n, m, DIM)
+        value -= center(x, y, index, k, n, m, DIM)
     active = tl.load(index + 2 + i, inside, 0)[:, None] != 0
     high, low = split(tl.where(active | (tl.abs(value) < _TAME), value, 0.0))
     tl.store(planes + offsets, high, inside[:, None])
@@ -324,13 +324,13 @@ def rows_kernel(
     active, squares = tl.load(index + 2 + i, inside, 0)[:, None] != 0, tl.zeros([ROWS], tl.float32)
     for start in range(0, DIM, 64):
         k = start + tl.arange(0, 64)
-        value, center = _pooled(x, y, tl.where(inside, i, -1), k, n, DIM), _center(x, y, index, k, n, m, DIM)
+        value, middle = pooled(x, y, tl.where(inside, i, -1), k, n, DIM), center(x, y, index, k, n, m, DIM)
         # Padding moves amid the data, unless its place matters to its weight's gradient.
-        value = tl.where(active | (tl.abs(value) < _TAME * KEEP_PADDING), value, center)
+        value = tl.where(active | (tl.abs(value) < _TAME * KEEP_PADDING), value, middle)
         offsets, stored = i[:, None] * DIM + k[None, :], inside[:, None] & (k[None, :] < DIM)
         tl.store(z + offsets, value, stored)
-        tl.store(centered + offsets, value - center, stored)
-        squares += tl.sum((value - center) * (value - center), 1)
+        tl.store(centered + offsets, value - middle, stored)
+        squares += tl.sum((value - middle) * (value - middle), 1)
     tl.store(norms + i, squares, inside)
 
     for first in range(0, classes, 16):

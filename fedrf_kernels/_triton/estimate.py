@@ -7,7 +7,7 @@ With a_xx, a_yy and a_xy the means of k − 1 over pairs, a class's loss is shar
 import triton
 import triton.language as tl
 
-from .batch import GAIN, POISON, SHARE, SQUARES, SUM, TOTAL, factors, field
+from .batch import GAIN, POISON, SHARE, SQUARES, SUM, TOTAL, center, factors, field, pooled
 
 
 @triton.jit
@@ -88,6 +88,7 @@ def potentials_kernel(
     BANDS: tl.constexpr,
     UNBIASED: tl.constexpr,
     NORMALISED: tl.constexpr,
+    AT_ZERO: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
     """One program: the loss from BANDS · (K − 1)v, and its gradient ``direct`` by v with the table held fixed."""
@@ -115,12 +116,12 @@ def potentials_kernel(
         loss += tl.sum(share * (x_pull + y_pull))
         if not NORMALISED:  # The masses may differ, so that the 1 in K − 1 does not cancel.
             x_sum, y_sum = field(table, SUM, c, classes)
-            x_pull, y_pull = x_sum - y_sum, y_sum - x_sum
+            x_pull, y_pull = AT_ZERO * (x_sum - y_sum), AT_ZERO * (y_sum - x_sum)
             loss += tl.sum(x_pull * x_pull)
         if pulls is not None:
             _store_pulls(pulls, table, c, classes, xx, x_pull, 0, UNBIASED, NORMALISED)
             _store_pulls(pulls, table, c, classes, yy, y_pull, 1, UNBIASED, NORMALISED)
-    tl.store(value, loss if UNBIASED else tl.where(loss < 0, 0.0, loss))
+    tl.store(value, loss if UNBIASED or not NORMALISED else tl.where(loss < 0, 0.0, loss))
 
 
 @triton.jit(do_not_specialize=["first_row", "rows", "classes"])
@@ -153,3 +154,45 @@ def factors_kernel(
             tl.store(labels_grad + i[:, None] * classes + c[None, :], wide * weight, inside)
     if weights_grad is not None:
         tl.store(weights_grad + i, total, i < rows)
+
+
+@triton.jit(do_not_specialize=["n", "m", "step"])
+def spread_kernel(
+    x: tl.tensor,
+    y: tl.tensor,
+    index: tl.tensor,
+    grad: tl.tensor,
+    parts: tl.tensor,
+    n: tl.int32,
+    m: tl.int32,
+    step: tl.int32,
+    DIM: tl.constexpr,
+    APPLY: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """``_losses.spread`` in two launches, each program on some columns. The first leaves its sums in ``parts``."""
+    k = tl.program_id(0) * DEPTH + tl.arange(0, DEPTH)
+    origin, mean = center(x, y, index, k, n, m, DIM), tl.zeros([DEPTH], tl.float32)
+    for start in range(0, n + m, ROWS):
+        i = start + tl.arange(0, ROWS)
+        active = tl.load(index + 2 + i, i < n + m, 0) != 0
+        mean += tl.sum(tl.where(active[:, None], pooled(x, y, tl.where(active, i, -1), k, n, DIM) - origin, 0.0), 0)
+    mean = mean / tl.maximum(tl.load(index) + tl.load(index + 1), 1)
+    along, scatter = tl.zeros([], tl.float32), tl.zeros([], tl.float32)
+    if APPLY:
+        for program in range(tl.cdiv(DIM, DEPTH)):
+            along, scatter = along + tl.load(parts + 2 * program), scatter + tl.load(parts + 2 * program + 1)
+    for start in range(0, n + m, ROWS):
+        i = start + tl.arange(0, ROWS)
+        active = tl.load(index + 2 + i, i < n + m, 0) != 0
+        pointers, inside = grad + i[:, None] * step + k[None, :], active[:, None] & (k[None, :] < DIM)
+        offsets = tl.where(inside, pooled(x, y, tl.where(active, i, -1), k, n, DIM) - origin - mean[None, :], 0.0)
+        slopes = tl.load(pointers, inside, 0.0)
+        if APPLY:
+            tl.store(pointers, slopes - tl.where(scatter == 0, 0.0, along / scatter) * offsets, inside)
+        else:
+            along, scatter = along + tl.sum(offsets * slopes), scatter + tl.sum(offsets * offsets)
+    if not APPLY:
+        tl.store(parts + 2 * tl.program_id(0), along)
+        tl.store(parts + 2 * tl.program_id(0) + 1, scatter)

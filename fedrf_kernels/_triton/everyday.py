@@ -57,6 +57,14 @@ def loss(batch: Batch, bandwidth: Given | str, settings: Settings, needs: Sequen
     direct, pulls = (torch.empty_like(columns), torch.empty_like(table)) if any(needs[1:5]) else (None, None)
     compute = _exact if settings.draw is None else _random
     rows_grad, sigmas_grad = compute(prepared, settings, value, direct, pulls, needs[0], needs[5])
+    if settings.scale_free and rows_grad is not None:
+        programs = triton.cdiv(x.shape[1], 32)
+        tensors, sizes = (
+            (x, y, index, rows_grad, columns.new_empty(2 * programs)),
+            (n, m, rows_grad.stride(0), x.shape[1]),
+        )
+        for apply in (False, True):
+            launch.run(estimate.spread_kernel, (programs,), *tensors, *sizes, apply, 128, 32, num_stages=1)
 
     grads = [
         columns.new_empty(factor.shape) if need and factor is not None else None
@@ -64,8 +72,8 @@ def loss(batch: Batch, bandwidth: Given | str, settings: Settings, needs: Sequen
     ]
     for side, (first, rows) in enumerate(((0, n), (n, m))):
         if needs[1 + side] or needs[3 + side]:
-            tensors, sizes = (direct, pulls, *factors[side::2], *grads[side::2]), (first, rows, classes, side)
-            launch.run(estimate.factors_kernel, (triton.cdiv(rows, 32),), *tensors, *sizes, kinds[side], 32)
+            own = (direct, pulls, *factors[side::2], *grads[side::2], first, rows, classes, side)
+            launch.run(estimate.factors_kernel, (triton.cdiv(rows, 32),), *own, kinds[side], 32)
     return Outcome(value, median, (rows_grad, *grads, sigmas_grad))
 
 
@@ -143,6 +151,17 @@ def _exact(
         z, centered, norms, left, columns, gammas, settings.kernel, need_rows, need_sigmas
     )
     tensors = (potentials, columns, norms, table, value, direct, pulls)
-    launch.run(estimate.potentials_kernel, (1,), *tensors, rows, classes, bands, *modes, 128, num_warps=8)
+    launch.run(
+        estimate.potentials_kernel,
+        (1,),
+        *tensors,
+        rows,
+        classes,
+        bands,
+        *modes,
+        int(settings.kernel != "energy"),
+        128,
+        num_warps=8,
+    )
     # dγ/dσ = −2γ/σ, and ``left`` has a factor 4 too many for this sum.
     return rows_grad, None if gammas_grad is None else gammas_grad.mul_(gammas).div_(sigmas).mul_(-0.5)  # type: ignore[arg-type]

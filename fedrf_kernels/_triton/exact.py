@@ -18,7 +18,7 @@ _PROGRAMS = 512  # Enough to fill a large card.
 
 @triton.jit
 def _profile(t: tl.tensor, KERNEL: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """k(t) and dk/dt, as in ``_features.kernels``."""
+    """k(t) − 1 and dk/dt, as in ``_features.kernels``."""
     if KERNEL == "gaussian":
         k = tl.exp(-0.5 * t)
         slope = -0.5 * k
@@ -32,11 +32,17 @@ def _profile(t: tl.tensor, KERNEL: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     elif KERNEL == "matern52":
         r = tl.sqrt(5 * t)
         k, slope = (1 + r + (5 / 3) * t) * tl.exp(-r), (-5 / 6) * (1 + r) * tl.exp(-r)
+    elif KERNEL == "inverse_multiquadric":
+        k = 1 / tl.sqrt(1 + t)
+        slope = -0.5 * k * k * k
+    elif KERNEL == "energy":
+        k = -tl.sqrt(t)
+        slope = tl.where(k == 0, 0.0, 0.5 / tl.minimum(k, -1e-30))
     else:
         tl.static_assert(KERNEL == "rational_quadratic")
         k = 1 / (1 + 0.5 * t)
         slope = -0.5 * k * k
-    return k, slope
+    return k if KERNEL == "energy" else k - 1, slope
 
 
 @triton.jit
@@ -102,7 +108,7 @@ def form_kernel(
         squares = tl.where(distinct, tl.maximum(sizes - 2 * gram, 0.0), 0.0)
         # A Gram distance errs by eps·sizes. Where that could show, the whole tile takes direct differences.
         near = distinct & (squares < 1e-2 * sizes)
-        if KERNEL != "laplacian":
+        if KERNEL != "laplacian" and KERNEL != "energy":
             near = near & (sizes * steepest > 16)
         direct = tl.max(near.to(tl.int32)) > 0
         if direct:
@@ -121,7 +127,7 @@ def form_kernel(
         for band in range(BANDS):
             gamma = tl.load(gammas + band)
             value, slope = _profile(squares * gamma, KERNEL)
-            similarity += value - 1
+            similarity += value
             slopes += gamma * slope
             if gammas_grad is not None:
                 part = tl.sum(coefficients * slope * squares, 1)[:, None]

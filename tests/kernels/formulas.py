@@ -17,6 +17,7 @@ PROFILES = {
     "matern32": lambda r: (1 + 3**0.5 * r) * torch.exp(-(3**0.5) * r),
     "matern52": lambda r: (1 + 5**0.5 * r + 5 * r**2 / 3) * torch.exp(-(5**0.5) * r),
     "rational_quadratic": lambda r: 1 / (1 + r**2 / 2),
+    "inverse_multiquadric": lambda r: (1 + r**2) ** -0.5,
 }
 
 

@@ -11,7 +11,7 @@ from fedrf_kernels import compat
 from .formulas import assert_within, distances, double_sums, error, in_float64, value_and_gradients
 
 
-@pytest.mark.parametrize(("name", "bound"), [("gaussian", 1e-4), ("laplacian", 1e-3)])
+@pytest.mark.parametrize(("name", "bound"), [("gaussian", 1e-4), ("laplacian", 1e-3), ("energy", 2e-3)])
 @pytest.mark.parametrize("batch", [(), (1,), (3,)])
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize("blur", [{}, {"blur": 0.7}])
@@ -79,6 +79,21 @@ def test_multiple_kernel_loss_equals_tllibs_formula():
     assert_within(actual, in_float64(formula, x, y), 1e-4)
 
 
+def test_multiple_kernel_loss_in_linear_time_equals_tllibs_formula():
+    x, y = torch.randn(7, 10), torch.randn(7, 10) + 0.3
+
+    def formula(x, y):
+        z = torch.cat([x, y])
+        squares = distances(z, z).square()
+        k = sum(torch.exp(-squares / (2 * alpha * squares.detach().mean())) for alpha in (0.5, 2.0))
+        terms = [k[i, j] + k[7 + i, 7 + j] - k[i, 7 + j] - k[j, 7 + i] for i, j in enumerate([*range(1, 7), 0])]
+        return sum(terms) / 7 + 2 / 6
+
+    kernels = [compat.GaussianKernel(alpha=alpha) for alpha in (0.5, 2.0)]
+    actual = value_and_gradients(compat.MultipleKernelMaximumMeanDiscrepancy(kernels, linear=True), x, y)
+    assert_within(actual, in_float64(formula, x, y), 1e-5)
+
+
 @pytest.mark.parametrize(
     ("make", "arguments"),
     [
@@ -103,7 +118,8 @@ def test_random_features_approach_the_exact_loss(make, arguments):
     ("call", "message"),
     [
         (compat.SamplesLoss, "loss='sinkhorn'"),
-        (lambda: compat.SamplesLoss("energy"), "loss='energy'"),
+        (lambda: compat.SamplesLoss("hausdorff"), "loss='hausdorff'"),
+        (lambda: compat.SamplesLoss("energy", num_frequencies=8), "'energy' has no random features"),
         (lambda: compat.SamplesLoss("gaussian", potentials=True), "potentials"),
         (lambda: compat.SamplesLoss("gaussian", kernel=print), "kernel="),
         (lambda: compat.SamplesLoss("gaussian")(*[torch.ones(2, 2)] * 6), "cluster labels"),
@@ -112,7 +128,12 @@ def test_random_features_approach_the_exact_loss(make, arguments):
         (lambda: compat.MMDLoss(num_frequences=9), "num_frequences"),
         (lambda: compat.MMDLoss(process_group=object()), "needs num_frequencies"),
         (lambda: compat.LMMDLoss(3, "linear"), "kernel_type"),
-        (lambda: compat.MultipleKernelMaximumMeanDiscrepancy([compat.GaussianKernel()], linear=True), "linear"),
+        (
+            lambda: compat.MultipleKernelMaximumMeanDiscrepancy(
+                [compat.GaussianKernel()], linear=True, num_frequencies=8
+            ),
+            "linear",
+        ),
         (lambda: compat.MultipleKernelMaximumMeanDiscrepancy([torch.nn.ReLU()]), "GaussianKernel"),
         (
             lambda: compat.MultipleKernelMaximumMeanDiscrepancy([compat.GaussianKernel()])(

@@ -20,7 +20,7 @@ FINGERPRINTS = {
 }
 
 
-@pytest.mark.parametrize("kernel", PROFILES)
+@pytest.mark.parametrize("kernel", FINGERPRINTS)
 def test_one_seed_gives_these_frequencies_on_every_machine(kernel):
     features = fk.RandomFeatures(64, bandwidth=2.0, kernel=kernel, seed=7)
     first = features.fingerprint

@@ -4,6 +4,7 @@
 #include <random>
 #include <vector>
 
+#include "cpu/differences.h"
 #include "cpu/distances.h"
 #include "cpu/gaussian.h"
 #include "cpu/sketch/backward.cpp"
@@ -154,12 +155,33 @@ bool check_gaussian(int64_t n) {
   return close(slopes, expected) && close(sums, expected_sums);
 }
 
+bool check_differences(int64_t n, int64_t dim) {
+  const Floats z = draw(n * dim, 1), weights = draw(2 * n, 1);
+  const Doubles v(weights.begin(), weights.end()), gammas{0.25};
+  Doubles potentials(2 * n, NAN), expected(2 * n), expected_grad(n * dim);
+  Floats z_grad(n * dim, NAN);
+  for (int64_t i = 0; i < n; ++i) {
+    for (int64_t j = 0; j < n; ++j) {
+      double square = 0;
+      for (int64_t k = 0; k < dim; ++k) square += std::pow(z[i * dim + k] - z[j * dim + k], 2);
+      const double r = std::sqrt(square), kernel = std::exp(-r / 2), pair = v[2 * i] * v[2 * j] + v[2 * i + 1] * v[2 * j + 1];
+      for (int c = 0; c < 2; ++c) expected[2 * i + c] += (kernel - 1) * v[2 * j + c];
+      for (int64_t k = 0; i != j && k < dim; ++k) expected_grad[i * dim + k] -= pair * kernel / r * (z[i * dim + k] - z[j * dim + k]);
+    }
+  }
+  const Set set{z.data(), v.data(), v.data(), gammas.data(), n, dim, 2, 1, Profile::kLaplacian, potentials.data(), z_grad.data()};
+  Differences differences(dim);
+  for (int64_t i = 0; i < n; i += Differences::kWidth) differences.finish(set, part(i, Differences::kWidth, n));
+  return close(potentials, expected) && close(z_grad, expected_grad);
+}
+
 int main() {
   const Vec huge = reduce(Vec{} + 8388609.f), infinite = reduce(Vec{} + INFINITY);
   const bool passed = huge[0] == 0 && std::isnan(infinite[0]) && check(1, 1, 1, 1, 0) && check(65, 3, 101, 1, 0) &&
                       check(200, 17, 55, 5, 64) && check(131, 261, 139, 1, 192) && check(70, 530, 7, 14, 0) &&
                       check(67, 33, 300, 1, 0, 64) && check(35, 768, 40, 1, 0, 256) &&
-                      check(17, 1100, 33, 1, 0, 2048) && check(131, 300, 257, 3, 0, 128) && check_gaussian(67);
+                      check(17, 1100, 33, 1, 0, 2048) && check(131, 300, 257, 3, 0, 128) && check_gaussian(67) &&
+                      check_differences(71, 7);
   std::puts(kInstructionSet);
   return !passed;
 }

@@ -1,4 +1,6 @@
 import math
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -79,12 +81,48 @@ def test_a_damaged_file_is_refused(features, tmp_path, damage, message):
         header = file.metadata()
     tensors = safetensors.torch.load(path.read_bytes())
     damage(tensors, header)
+    del header["checksum"]  # As in the first release's files, which must be checked without one.
     path.write_bytes(safetensors.torch.save(tensors, header))
     with pytest.raises(ValueError, match=rf"a\.sketch.*{message}"):
         fk.Sketch.load(path)
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(ValueError, match=r"a\.sketch"):
         fk.Sketch.load(path)
+
+
+def test_any_changed_byte_is_refused(tmp_path):
+    path = tmp_path / "a.sketch"
+    fk.Sketch(fk.RandomFeatures(2, bandwidth=1.0, num_frequencies=2)).update(torch.randn(25, 2)).save(path)
+    content, expected = path.read_bytes(), fk.Sketch.load(path)
+    for place in range(0, len(content), 3):
+        path.write_bytes(content[:place] + bytes([content[place] ^ 1]) + content[place + 1 :])
+        try:
+            loaded = fk.Sketch.load(path)
+        except ValueError:
+            continue
+        assert b"checksum" in content[place - 8 : place + 8]  # Only its own name was hit.
+        assert loaded.distance(expected) == 0
+
+
+def test_threads_lose_no_update(features):
+    x, sketch, interval = torch.randn(3, 3), fk.Sketch(features), sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(8) as threads:
+            list(threads.map(sketch.update, [x] * 800))
+    finally:
+        sys.setswitchinterval(interval)
+    assert sketch.count == 2400
+    assert error(sketch.mean, fk.Sketch(features).update(x).mean) < 1e-9
+
+
+@pytest.mark.parametrize("row", [0, 12, 25, 37, 49])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_one_wild_row_leaves_the_others_their_precision(features, row, weighted):
+    x, weights = torch.randn(50, 3), torch.ones(50) if weighted else None
+    wild = x.index_fill(0, torch.tensor([row]), 1e12)
+    apart = fk.Sketch(features).update(wild, weights).distance(fk.Sketch(features).update(x))
+    assert apart <= (2 / 50) ** 2  # No more than replacing one row can do.
 
 
 def test_different_frequencies_are_refused(features):

@@ -22,6 +22,7 @@ def test_the_suggestion_covers_the_error_without_great_waste(dim, shift, options
     assert (errors(x, y, count // 8, **options) <= allowed).float().mean() < 0.95
 
 
+@pytest.mark.filterwarnings("ignore:fedrf. the bandwidth")
 def test_without_data_it_covers_the_worst_case():
     x, y = torch.zeros(1, 1), torch.full((1, 1), 50.0)
     assert (errors(x, y, fk.suggest_num_frequencies(error=0.2), bandwidth=1.0) <= 0.2).float().mean() >= 0.95

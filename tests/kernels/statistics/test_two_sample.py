@@ -55,3 +55,20 @@ def test_a_bad_value_is_refused_by_row(bad):
     y[6, 1] = bad
     with pytest.raises(ValueError, match="y has a NaN or an infinity in row 6"):
         fk.two_sample_test(x, y)
+
+
+@pytest.mark.parametrize("kernel", ["gaussian", "laplacian", "energy", "linear", "polynomial"])
+def test_the_exact_mode_gives_the_exact_loss_and_counts_all_permutations(kernel, monkeypatch, small_scratch):
+    monkeypatch.setattr(fk._statistics.two_sample, "_TILE", 3)
+    z, options = torch.randn(7, 2).double(), {"kernel": kernel, "bandwidth": [1.0, 2.0]}
+    splits = [torch.isin(torch.arange(7), chosen) for chosen in torch.combinations(torch.arange(7), 3)]
+    values = torch.stack([fk.mmd(z[in_x], z[~in_x], **options) for in_x in splits])
+    result = fk.two_sample_test(z[:3], z[3:], method="exact", permutations=4999, **options)
+    assert result.statistic == pytest.approx(float(values[0]), rel=1e-9)
+    assert result.p_value == pytest.approx(float((values >= values[0]).double().mean()), abs=0.025)
+    assert fk.two_sample_test(z[:3] * 0, z[3:] * 0, method="exact", kernel=kernel).p_value == 1
+
+
+def test_too_many_permutations_are_refused():
+    with pytest.raises(ValueError, match="at most 100,000"):
+        fk.two_sample_test(torch.ones(3, 1), torch.ones(3, 1), permutations=10**9)
