@@ -131,6 +131,8 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
         scaling = "standardise each column (default: standard, but none with --bandwidth)"
         parser.flag("scaling", scaling, group, choices=("standard", "none"))
         parser.flag("num-frequencies", "N: a sketch holds 2N numbers (default: 1024)", group, type=int, metavar="N")
+        sampling = "of the frequencies; orthogonal ones are faster on wide rows (default: independent)"
+        parser.flag("sampling", sampling, group, choices=("independent", "orthogonal"))
         parser.flag("seed", "of the frequencies (default: 0)", group, type=int, metavar="N")
         parser.settings("reading the data", ReadOptions)
 

@@ -30,4 +30,5 @@ def mmd(arguments: Namespace) -> None:
         print(f"p-value  {found['p_value']:.3g}, from {found['permutations']:,} permutations{sample}")
     print("Rows     {:,} and {:,}".format(*found["rows"]))
     bandwidth = f"{found['bandwidth']:.4g}" if isinstance(found["bandwidth"], float) else found["bandwidth"]
-    print(f"Kernel   bandwidth {bandwidth}, {found['num_frequencies']:,} frequencies, scaling {found['scaling']}")
+    frequencies = f"{found['num_frequencies']:,} frequencies, scaling {found['scaling']}, sampling {found['sampling']}"
+    print(f"Kernel   bandwidth {bandwidth}, {frequencies}")

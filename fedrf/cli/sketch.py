@@ -33,3 +33,4 @@ def sketch(arguments: Namespace) -> None:
     made.save(arguments.out)
     promise = f", private with ε = {privacy[0]:g} and δ = {privacy[1]:g}" if privacy else ""
     print(f"Wrote {arguments.out} ({bytes_text(arguments.out.stat().st_size)}) for {made.count:,} rows{promise}.")
+    print(f"It has {made.features.num_frequencies:,} frequencies, by {made.features.sampling} sampling.")

@@ -115,6 +115,7 @@ def _distance(a: fk.Sketch, b: fk.Sketch, space: Space | None) -> dict[str, Any]
         "bandwidth": bandwidth.tolist() if isinstance(bandwidth, Tensor) else bandwidth,
         "scaling": "standard" if space and space.mean is not None else "none",
         "num_frequencies": a.features.num_frequencies,
+        "sampling": a.features.sampling,
         "private": bool(a.noise_variance or b.noise_variance),
     }
 
@@ -128,6 +129,8 @@ def compare_sketches(a: Path, b: Path, options: ReadOptions) -> dict[str, Any]:
     (first, _), (second, _) = sides
     spaces = [Space.of(*side) for side in sides]
     way_out = "Make one of them with --like the other"
+    if first.features.sampling != second.features.sampling:
+        raise InputError(f"{a} has {first.features.sampling} sampling, and {b} {second.features.sampling}. {way_out}.")
     if first.fingerprint != second.fingerprint:
         raise InputError(f"{a} and {b} were made with different frequencies or bandwidths. {way_out}.")
     if spaces[0] and spaces[1]:
@@ -148,9 +151,8 @@ def compare_data(a: Path, b: Path, options: ReadOptions, kernel: Kernel, permuta
         (x - centre).float(),
         (y - centre).float(),
         permutations=permutations,
-        seed=kernel.seed,
-        num_frequencies=kernel.num_frequencies,
         bandwidth=kernel.bandwidth or "median",
+        **kernel.draw,
     )
     assert isinstance(test.bandwidth, float)
     first, second = (each.sketch(space, kernel.features(space.dim, test.bandwidth)) for each in data)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -38,6 +39,7 @@ class Kernel:
     scaling: str | None = None
     num_frequencies: int = 1024
     seed: int = 0
+    sampling: str = "independent"
 
     def __post_init__(self) -> None:
         if self.bandwidth is not None and not 0 < self.bandwidth < math.inf:
@@ -51,8 +53,13 @@ class Kernel:
     def standardises(self) -> bool:
         return self.scaling == "standard" or (self.scaling is None and self.bandwidth is None)
 
+    @property
+    def draw(self) -> dict[str, Any]:
+        """The arguments that decide the frequencies."""
+        return {"num_frequencies": self.num_frequencies, "seed": self.seed, "sampling": self.sampling}
+
     def features(self, dim: int, bandwidth: float | Tensor) -> fk.RandomFeatures:
-        return fk.RandomFeatures(dim, bandwidth=bandwidth, num_frequencies=self.num_frequencies, seed=self.seed)
+        return fk.RandomFeatures(dim, bandwidth=bandwidth, **self.draw)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """``fedrf sketch`` and ``fedrf mmd``."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -141,3 +142,23 @@ def test_like_cannot_bring_back_what_was_fitted_to_the_private_data():
     for like in ("a", "b"):
         assert "this same data" in refusal("sketch", "a-again.parquet", "--like", like, *PRIVATE, "--out", "new")
     assert "needs both" in refusal("sketch", "a.csv", "--like", "b", "--epsilon", 1, "--out", "new")
+
+
+def test_orthogonal_sampling_reaches_the_test_and_the_sketches():
+    random = np.random.default_rng(0)
+    x, z = random.normal(size=(100, 64)), random.normal(size=(100, 64)) + 1
+    np.save("x.npy", x)
+    np.save("z.npy", z)
+    kernel = ("--bandwidth", 9, "--sampling", "orthogonal")
+    expected = fk.rf_mmd(torch.tensor(x), torch.tensor(z), bandwidth=9.0, sampling="orthogonal").item()
+    found = mmd("x.npy", "z.npy", *kernel)
+    assert (found["sampling"], found["p_value"], found["mmd"]) == ("orthogonal", 0.001, pytest.approx(expected, 1e-4))
+    assert "orthogonal" in succeed("sketch", "x.npy", *kernel, "--out", "x").out
+    succeed("sketch", "z.npy", "--like", "x", "--out", "z")
+    assert mmd("x", "z")["mmd"] == pytest.approx(expected, 1e-4)
+    succeed("sketch", "z.npy", "--bandwidth", 9, "--out", "plain")
+    assert "x has orthogonal sampling, and plain independent" in refusal("mmd", "x", "plain")
+    assert Path("x").stat().st_size < 64 * 1024 < Path("plain").stat().st_size, "only the plain one carries Ω"
+    pytest.importorskip("opendp")
+    succeed("sketch", "z.npy", *kernel, *FEW, *PRIVATE, "--out", "private")
+    assert mmd("private", "x.npy").items() >= {"private": True, "sampling": "orthogonal"}.items()
