@@ -21,6 +21,7 @@ from fedrf.errors import InputError, listing
 from fedrf.federation.messages import SMALLEST_GROUP
 
 _FORMAT = storage.Format("distance")
+_FAR = 1e4  # In bandwidths.
 
 logger = logging.getLogger("fedrf")
 
@@ -146,10 +147,14 @@ def compare_data(a: Path, b: Path, options: ReadOptions, kernel: Kernel, permuta
     data = [DataSet(a, options), DataSet(b, options)]
     space = Space.fit(data, kernel)
     x, y = (each.sample(space, kernel.seed + side) for side, each in enumerate(data))
-    centre = torch.cat([x, y]).mean(0)
+    pooled = torch.cat([x, y])
+    pooled -= pooled.median(0).values
+    # The kernel sees nothing this far away, and one wild cell beyond would take the others' precision in float32.
+    far = _FAR * (kernel.bandwidth or float(fk.median_bandwidth(pooled)))
+    x, y = pooled.clamp_(-far, far).float().split([len(x), len(y)])
     test = fk.two_sample_test(
-        (x - centre).float(),
-        (y - centre).float(),
+        x,
+        y,
         permutations=permutations,
         bandwidth=kernel.bandwidth or "median",
         **kernel.draw,

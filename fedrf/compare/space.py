@@ -14,7 +14,7 @@ from torch import Tensor
 
 import fedrf_kernels as fk
 from fedrf import storage
-from fedrf.data.description import Moments
+from fedrf.data.moments import Moments
 from fedrf.data.options import ReadOptions
 from fedrf.data.reader import Reader
 from fedrf.data.schema import Schema, merge

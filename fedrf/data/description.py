@@ -1,41 +1,13 @@
 """What a site tells the server about its data, before training."""
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import torch
 
 from fedrf.data.formats.cells import natural
+from fedrf.data.moments import Moments
 from fedrf.data.options import MAX_CATEGORIES, MAX_CLASSES, MAX_COLUMNS
-
-
-class Moments(NamedTuple):
-    """Count, mean and variance of each column's values, less the missing ones."""
-
-    present: np.ndarray
-    mean: np.ndarray
-    variance: np.ndarray
-
-    @classmethod
-    def of(cls, values: np.ndarray) -> "Moments":
-        gaps = np.isnan(values)
-        count = len(values) - gaps.sum(axis=0, dtype=np.float64)
-        centred = values.astype(np.float64, order="C")
-        centred[gaps] = 0
-        mean = centred.sum(axis=0) / np.maximum(count, 1)
-        centred -= mean
-        centred[gaps] = 0
-        return cls(count, mean, np.einsum("ij,ij->j", centred, centred) / np.maximum(count, 1))
-
-    def merge(self, other: "Moments") -> "Moments":
-        count = self.present + other.present
-        share, step = other.present / np.maximum(count, 1), other.mean - self.mean
-        variance = (1 - share) * self.variance + share * other.variance + share * (1 - share) * step**2
-        return Moments(count, self.mean + share * step, variance)
-
-    def tensor(self) -> torch.Tensor:
-        return torch.from_numpy(np.stack(self))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +21,7 @@ class Description:
         classes: The class names of a source.
         named: For each name in ``--ignore`` and ``--categorical``, whether it has such a column.
         empty: Columns in which every value is missing.
-        moments: Of the columns of numbers, in the order of ``numbers``.
+        moments: Of the columns of numbers, in the order of ``numbers``. Wild cells move no mean or variance.
     """
 
     rows: int

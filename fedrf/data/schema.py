@@ -13,9 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedrf.data.description import Description, Moments
+from fedrf.data.description import Description
 from fedrf.data.formats.blocks import Block, Selection, check_width, refuse_cell
 from fedrf.data.formats.cells import natural
+from fedrf.data.moments import Moments
 from fedrf.data.options import MAX_CATEGORIES, MAX_CLASSES
 from fedrf.data.reader import check_columns
 from fedrf.errors import InputError, listing, quote

@@ -7,9 +7,10 @@ from functools import partial
 
 import numpy as np
 
-from fedrf.data.description import Description, Moments
+from fedrf.data.description import Description
 from fedrf.data.formats.blocks import LABEL_NAMES, Block, Names, Selection, refuse_cell
 from fedrf.data.formats.cells import is_missing, looks_numeric, mostly_numbers, natural
+from fedrf.data.moments import Moments, Sample
 from fedrf.data.options import MAX_CATEGORIES, MAX_CLASSES
 from fedrf.data.reader import Reader, check_columns
 from fedrf.errors import InputError, listing, quote
@@ -73,6 +74,7 @@ class _Pass:
         self.texts = {name: _Counts() for name in sorted(texts, key=natural)}
         self.labels = _Counts()
         self.moments = Moments.of(np.empty((0, len(self.numbers))))
+        self.sample = Sample(len(self.numbers))
         self.rows = 0
         self.notes = list(reader.notes)
         # Columns that have so far held whole numbers in rising order, with the last of them.
@@ -93,6 +95,7 @@ class _Pass:
         self._check_texts()
         self._check_numbers()
         labels = self._check_labels()
+        self._tame(selection)
         description = Description(
             rows=sum(labels.values()) if self.role == "required" else self.rows,
             columns=self.columns,
@@ -132,12 +135,31 @@ class _Pass:
                     "If these are ids, dates or free text, leave the column out with --ignore."
                 )
         self.moments = self.moments.merge(Moments.of(block.values))
+        self.sample.add(block.values)
         if self.rising:
             places = list(self.rising)
             values = block.values[:, places]
             steps = np.diff(values, axis=0, prepend=[list(self.rising.values())])
             still = (steps > 0).all(axis=0) & (values % 1 == 0).all(axis=0)
             self.rising = {place: last for place, last, keep in zip(places, values[-1], still, strict=True) if keep}
+
+    def _tame(self, selection: Selection) -> None:
+        """If there are wild cells, read the rows again, to name them and to take the moments without them."""
+        fences = self.sample.fences()
+        if not np.isfinite(fences.high).any():
+            return
+        tame, cells = Moments.of(np.empty((0, len(self.numbers)))), list[str]()
+        for _, block in self.reader.blocks(selection, owner=self.reader.first.path):
+            wild = fences.wild(block.values)
+            tame = tame.merge(Moments.of(np.where(wild, np.nan, block.values)))
+            for row, place in np.argwhere(wild)[: 3 - len(cells)]:
+                cells.append(f"{block.values[row, place]:g} at {block.where(row)}, column {quote(self.numbers[place])}")
+        count = int((self.moments.present - tame.present).sum())
+        self.notes.append(
+            f"{self.reader.path}: values far from the rest of their column play no part in scaling: {'; '.join(cells)}"
+            f"{f' and {count - len(cells):,} more' * (count > len(cells))}. If they stand for gaps, empty them."
+        )
+        self.moments = tame._replace(present=self.moments.present)
 
     def _check_kinds(self) -> None:
         guessed = {name: column for name, column in self.texts.items() if name not in self.options.categorical}

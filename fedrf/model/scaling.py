@@ -2,10 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+from fedrf.data.moments import Fences, Moments
 
 WIDE = 256  # From this many columns, a row is treated as one feature vector rather than as separate measurements.
 LARGEST_SCORE = 8.0  # Values are clipped at this many standard deviations, so that none drowns the rest of its row.
@@ -18,11 +22,11 @@ def _root(x: Tensor) -> Tensor:
 
 
 def moments_of(x: Tensor) -> Tensor:
-    """What a source sends about its columns, ``(MOMENTS, columns)``."""
-    x = x.double()
-    variance, mean = torch.var_mean(x, dim=0, correction=0)
-    root_variance, root_mean = torch.var_mean(_root(x), dim=0, correction=0)
-    return torch.stack([mean, variance, root_mean, root_variance, (x < 0).double().mean(0)])
+    """What a source sends about its columns, less their wild cells: ``(MOMENTS, columns)``, on the CPU."""
+    values = x.detach().cpu().double().numpy()
+    values = np.where(Fences.of(values).wild(values), np.nan, values)
+    plain, roots = Moments.of(values), Moments.of(_root(torch.from_numpy(values)).numpy())
+    return torch.from_numpy(np.stack([*plain[1:], *roots[1:], (values < 0).mean(0)]))
 
 
 class Scaler(nn.Module):
@@ -43,12 +47,12 @@ class Scaler(nn.Module):
 
     def fit(self, moments: Sequence[Tensor], rows: Sequence[int]) -> None:
         """Pool the sources' moments. A column that is constant there taught the model nothing, and is ignored."""
-        stacked = torch.stack(list(moments))
-        shares = torch.tensor(rows, dtype=torch.float64) / sum(rows)
-        root = len(self.mean) >= WIDE and not bool(stacked[:, 4].any())
-        means, variances = stacked[:, 2:4].unbind(1) if root else stacked[:, :2].unbind(1)
-        mean = shares @ means
-        deviation = (shares @ (variances.clamp(min=0) + (means - mean).square())).sqrt()
+        stacked = torch.stack(list(moments)).cpu().numpy()
+        root = len(self.mean) >= WIDE and not stacked[:, 4].any()
+        sent = zip(rows, stacked[:, 2:4] if root else stacked[:, :2], strict=True)
+        each = (Moments(np.full(len(means), count), means, variances.clip(0)) for count, (means, variances) in sent)
+        _, mean, variance = reduce(Moments.merge, each).tensor()
+        deviation = variance.sqrt()
         self.root.fill_(root)
         self.mean.copy_(mean)
         self.gain.copy_(torch.where(deviation > 1e-12 * mean.abs(), 1 / deviation, 0))

@@ -5,8 +5,9 @@ import pandas as pd
 import pytest
 import torch
 
-from fedrf.data.description import Description, Moments
+from fedrf.data.description import Description
 from fedrf.data.discovery import find_clients
+from fedrf.data.moments import Moments
 from fedrf.data.options import ReadOptions
 from fedrf.data.reader import Reader
 from fedrf.data.survey import survey
