@@ -1,19 +1,32 @@
 """Files that survive a crash, and versioned, pickle-free formats. torch is imported only when one is used."""
 
 import json
+import re
+import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from fedrf.errors import InputError, reading
 
+_PARTIAL = re.compile(r"\.[0-9a-f]{32}\.partial")
+
+
+def clear_partials(folder: Path, idle_seconds: float) -> None:
+    """Remove what killed writers left. One that was written to more lately may belong to a process that still runs."""
+    for path in folder.glob(".*.partial"):
+        with suppress(OSError):
+            if _PARTIAL.fullmatch(path.name) and time.time() - path.stat().st_mtime >= idle_seconds:
+                path.unlink()
+
 
 def replacing(path: Path) -> AbstractContextManager[Path]:
     """Give a path to write to. It takes ``path``'s place once it is whole and on the disk, or else is removed."""
     from fedrf_kernels._runtime import files  # It loads torch, which a refusal of bad flags should not wait for.
 
+    clear_partials(path.parent, idle_seconds=3600)
     return files.replacing(path)
 
 

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 
@@ -35,3 +37,15 @@ def test_a_write_that_fails_leaves_the_old_file_and_nothing_else(tmp_path):
         fail()
     assert failure.value.filename == str(path)
     assert [each.read_text() for each in tmp_path.iterdir()] == ["old"]
+
+
+def test_a_write_clears_what_a_killed_one_left_but_not_one_under_way(tmp_path):
+    left, foreign = tmp_path / f".{'a' * 32}.partial", tmp_path / ".download.partial"
+    for path in (left, foreign):
+        path.touch()
+        os.utime(path, (0, 0))
+    with replacing(tmp_path / "one") as first:
+        first.write_text("1")
+        with replacing(tmp_path / "two") as second:
+            second.write_text("2")
+    assert sorted(path.name for path in tmp_path.iterdir()) == [foreign.name, "one", "two"]

@@ -60,6 +60,7 @@ def write_store(folder: Path, parts: Iterable[tuple[np.ndarray, np.ndarray]]) ->
     """Store samples with their class numbers. The index is written last, and so marks the store as whole."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / _INDEX).unlink(missing_ok=True)
+    storage.clear_partials(folder, idle_seconds=0)  # The caller holds the folder's lock.
     length = 0
     with storage.replacing(folder / _SAMPLES) as samples, storage.replacing(folder / _LABELS) as labels:
         with samples.open("wb") as sample_file, labels.open("wb") as label_file:

@@ -50,6 +50,7 @@ def claim(out: Path, *, resume: bool, overwrite: bool) -> Iterator[dict[str, Any
     except Timeout:
         raise InputError(f"Another run is writing to {out}.") from None
     try:
+        storage.clear_partials(out, idle_seconds=60)
         yield CHECKPOINT_FORMAT.load(out / CHECKPOINT) if resumes else None
     finally:
         # The stored rows are as large as the data, and only an unfinished run has use for them.
