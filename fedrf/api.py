@@ -2,17 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.data import Dataset, TensorDataset
+from torch.utils.data import Dataset
 
 from fedrf.config import Config
-from fedrf.data.rows import DatasetRows, Rows, TensorRows, rows_per_batch
+from fedrf.data.datasets import count_classes, rows_of
 from fedrf.engines.local import federate
-from fedrf.errors import check_target
+from fedrf.errors import check_target, listing
 from fedrf.methods import method_of
+from fedrf.model.network import trying_extractor
 from fedrf.model.scoring import score
 from fedrf.train import train
 
@@ -35,9 +37,9 @@ class Result:
 
 
 def fit(
-    clients: Mapping[str, Dataset[Any]],
+    clients: Mapping[Any, Dataset[Any]],
     *,
-    target: str,
+    target: str | int,
     extractor: nn.Module | None = None,
     num_classes: int | None = None,
     config: Config | None = None,
@@ -46,43 +48,31 @@ def fit(
 
     Args:
         clients: A map-style data set for each client, with items ``(x, y)``, where ``y`` is a class number.
+            Dicts such as ``{"x": x, "label": y}`` will do too. A client's name may be a number.
             The target's items may be just ``x``; its labels serve only the final score.
         target: The name of the client to adapt to.
         extractor: Your network, from samples to features of any width. Each client trains a copy, and yours is
-            left as it is. Without one, samples are raw numbers ``(columns,)`` or ``uint8`` images ``(3, h, w)``.
-        num_classes: Give it to skip the pass that counts the classes and looks for NaN.
+            left as it is. Its frozen layers stay in evaluation mode.
+            Without one, samples are raw numbers ``(columns,)`` or ``uint8`` images ``(3, h, w)``.
+        num_classes: Give it to skip the pass over the sources that counts the classes and looks for NaN.
         config: The settings; ``Config()`` by default.
     """
-    check_target(target, clients)
-    rows = {name: _rows_of(name, dataset) for name, dataset in clients.items()}
-    if num_classes is None:
-        largest = {name: _check(name, rows[name], is_source=name != target) for name in rows}
-        num_classes = 1 + max((largest[name] for name in rows if name != target), default=0)
+    arguments: dict[str, Any] = {"clients": (clients, Mapping), "extractor": (extractor, nn.Module)}
+    arguments |= {"config": (config, Config), "num_classes": (num_classes, Integral)}
+    for name, (value, kind) in arguments.items():
+        if not isinstance(value, kind) and (value is not None or name == "clients"):
+            raise TypeError(f"{name} must be of type {kind.__name__}, not {type(value).__name__}.")
+    rows, target = {str(name): rows_of(str(name), dataset) for name, dataset in clients.items()}, str(target)
+    if len(rows) < len(clients):
+        raise ValueError(f"Two clients have the same name as text: {listing(clients, 20, repr)}.")
+    check_target(target, rows)
+    num_classes = count_classes(rows, target, None if num_classes is None else int(num_classes))
     server, engine = federate(rows, target, num_classes, method_of(config or Config()), extractor)
+    for name, client in engine.clients.items():
+        with trying_extractor(f"the samples of {name}"), torch.no_grad():
+            client.model(next(rows[name].scan(2)).x)
     history = list(train(server, engine))
     model = engine.clients[target].model
     scores = score(model, rows[target])
     accuracy = scores["accuracy"] if scores else None
     return Result(model, accuracy, server.summary() | {"target_scores": scores}, history)
-
-
-def _rows_of(name: str, dataset: Any) -> Rows:
-    if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__"):
-        raise TypeError(f"{name} must be a Dataset with a length and indexing, not a {type(dataset).__name__}.")
-    if len(dataset) == 0:
-        raise ValueError(f"{name} has no rows.")
-    # Whole batches can be taken from tensors at once.
-    return TensorRows(*dataset.tensors[:2]) if type(dataset) is TensorDataset else DatasetRows(dataset)
-
-
-def _check(name: str, rows: Rows, *, is_source: bool) -> int:
-    """Refuse values that would spoil training, and return a source's largest label."""
-    largest = 0
-    for batch in rows.scan(rows_per_batch(rows.shape)):
-        if len(bad := batch.index[~batch.x.isfinite().reshape(len(batch.x), -1).all(1).cpu()]):
-            raise ValueError(f"{name}, row {int(bad[0])}: it holds NaN or infinity. Fill it in, or leave the row out.")
-        if is_source:
-            if not isinstance(batch.y, torch.Tensor):
-                raise ValueError(f"{name} is a source, so its items must be pairs of a sample and a class number.")
-            largest = max(largest, int(batch.y.max()))
-    return largest

@@ -1,8 +1,12 @@
 """The errors that a user can put right, and the wording of their messages."""
 
+import re
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 
 
 class InputError(ValueError):
@@ -31,19 +35,41 @@ def listing(names: Iterable[object], most: int = 6, show: Callable[[object], str
     return ", ".join(map(show, names[:most])) + rest
 
 
+def gather(notes: Iterable[str]) -> list[str]:
+    """One warning for each kind. Two are of a kind if they differ only in their subject, names and numbers."""
+    kinds = defaultdict(list)
+    for note in dict.fromkeys(notes):
+        words = re.findall(r"[^\W\d]+", re.sub(r'"[^"]*"', "", note.split(": ", 1)[-1]))
+        kinds[" ".join(words[:5])].append(note)
+    return [
+        " ".join(same[:3])
+        + f" The same holds for {listing([n.split(': ')[0] for n in same[3:]], show=str)}." * (len(same) > 3)
+        for same in kinds.values()
+    ]
+
+
+def optional(module: str, path: Path) -> ModuleType:
+    """A library that only some formats need."""
+    try:
+        return import_module(module)
+    except ImportError:
+        package = {"arff": "liac-arff"}.get(module, module.replace("_", "-"))
+        raise InputError(f"Reading {path} needs {package}: pip install 'fedrf[formats]'.") from None
+
+
 def check_target(target: str, clients: Collection[str]) -> None:
     if target not in clients:
         raise InputError(f"The target {quote(target)} is not among the clients: {listing(clients, 20)}.")
 
 
 @contextmanager
-def reading(path: Path | str, kind: str) -> Iterator[None]:
+def reading(path: Path | str, kind: str, errors: tuple[type[Exception], ...] = (Exception,)) -> Iterator[None]:
     """Name the file in whatever a library raises on damaged input: each has its own long list of exceptions."""
     try:
         yield
     except (InputError, MemoryError):
         raise
-    except Exception as error:
+    except errors as error:
         cause = getattr(error, "strerror", None) or " ".join(str(error).split())[:200] or type(error).__name__
         raise InputError(f"{path} cannot be read as {kind}: {cause.rstrip('.')}.") from error
 

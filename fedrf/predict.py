@@ -5,8 +5,11 @@ import logging
 import os
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import asdict, replace
+from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, TextIO
 
 import numpy as np
@@ -17,14 +20,14 @@ from fedrf.config import Config
 from fedrf.data.client_data import unseen_notes
 from fedrf.data.formats.blocks import Block
 from fedrf.data.formats.parquet import ParquetFile
-from fedrf.data.options import ReadOptions
+from fedrf.data.options import NO_LABEL, ReadOptions
 from fedrf.data.reader import Reader, check_columns
 from fedrf.data.rows import rows_per_batch
 from fedrf.data.schema import Schema
 from fedrf.errors import InputError, listing, reading
 from fedrf.methods import method_of
 from fedrf.model.network import Model, build_model
-from fedrf.run.folder import CHECKPOINT, MODEL, MODEL_FORMAT
+from fedrf.run.folder import CACHE, CHECKPOINT, MODEL, MODEL_FORMAT, RESULT
 
 logger = logging.getLogger("fedrf")
 
@@ -51,7 +54,7 @@ class Classifier(nn.Module):
         self.network, self._schema = network, schema
         self.classes, self.columns = list(schema.classes), list(schema.columns)
         # No column is to be guessed as the label now: those that the model takes are known by name.
-        self._options = replace(options, label=options.label or "\0")
+        self._options = replace(options, label=options.label or NO_LABEL)
         places = {name: place for place, name in enumerate(schema.columns)}
         self.register_buffer("order", torch.tensor([places[name] for name in schema.numbers], dtype=torch.int64))
         self.register_buffer("offset", torch.tensor(schema.offset))
@@ -105,14 +108,18 @@ class Classifier(nn.Module):
         return self._schema.expand(torch.from_numpy(np.concatenate(encoded)).to(self.order.device))
 
     @torch.no_grad()
-    def _probabilities(self, block: Block) -> np.ndarray:
-        parts = torch.from_numpy(self._schema.encode(block)).split(rows_per_batch(self._schema.shape))
-        logits = [self.network(self._schema.expand(part.to(self.order.device))) for part in parts]
-        return torch.cat(logits).softmax(1).cpu().numpy()
+    def _probabilities(self, block: Block) -> Iterator[np.ndarray]:
+        """In parts, each of a bounded size however many classes there are."""
+        rows = min(rows_per_batch(self._schema.shape), rows_per_batch((4 * len(self.classes),)))
+        for part in torch.from_numpy(self._schema.encode(block)).split(rows):
+            shares = self.network(self._schema.expand(part.to(self.order.device))).softmax(1).cpu().numpy()
+            if not np.isfinite(shares).all():
+                raise InputError("The model gives NaN, so its file is damaged. Restore it from a copy, or train anew.")
+            yield shares
 
 
 def save_model(out: Path, model: Model, config: Config, schema: Schema, options: ReadOptions) -> None:
-    kept = {name: getattr(options, name) for name in ("label", "ignore", "missing")}
+    kept = {name: getattr(options, name) for name in ("label", "ignore", "missing", "header")}
     state = {"config": asdict(config), "schema": schema.state(), "options": kept, "weights": model.state_dict()}
     MODEL_FORMAT.save(out / MODEL, state)
 
@@ -127,6 +134,8 @@ def load(folder: str | os.PathLike[str]) -> Classifier:
         unfinished = " Its run is unfinished: repeat the command with --resume." * (path.parent / CHECKPOINT).exists()
         raise InputError(f"{folder} holds no trained model.{unfinished}")
     state = MODEL_FORMAT.load(path)
+    if (path.parent / CHECKPOINT).exists() and (path.parent / CACHE).exists() and not (path.parent / RESULT).exists():
+        logger.warning("The run in %s is unfinished, so this may be the model of the one before it.", path.parent)
     with reading(path, "a fedrf model"):
         schema, config = Schema.from_state(state["schema"]), Config(**state["config"])
         network = build_model(schema.shape, len(schema.classes), config, method_of(config).projection, pretrained=False)
@@ -140,30 +149,32 @@ def _as_text(cell: str) -> str:
     return f"'{cell}" if is_formula and not re.fullmatch(r"[+-]\d*\.?\d+", cell) else cell
 
 
-def write_predictions(model: Classifier, path: Path, output: TextIO, *, id: str = "", **options: Any) -> int:
-    """Write a CSV line for each row of ``path``, and return their number. ``options`` are ``ReadOptions``."""
+def write_predictions(
+    model: Classifier, path: Path, output: TextIO, *, id: str = "", **options: Any
+) -> tuple[int, str]:
+    """Write a CSV line for each row of ``path``. Return their number, and what was read. See ``ReadOptions``."""
     options["ignore"] = (*model._options.ignore, *options.get("ignore", ()))
     reader, schema = Reader(path, replace(model._options, **options)), model._schema
-    keys = [id] if id else ["file"] if reader.image_files else ["file", "row"] if path.is_dir() else ["row"]
+    keys = [id] if id else ["file"] if reader.first.image_paths else ["file", "row"] if path.is_dir() else ["row"]
     header = [*map(_as_text, keys), "class", *(f"p_{name}" for name in model.classes)]
     classes = [_as_text(name) for name in model.classes]
-    writer = csv.writer(output, lineterminator="\n")
+    # The writer quotes only the line breaks that its own line end has.
+    writer = csv.writer(SimpleNamespace(write=lambda line: output.write(line[:-2] + "\n")), lineterminator="\r\n")
     written: dict[Path, int] = defaultdict(int)
     unseen: dict[str, set[str]] = defaultdict(set)
     filled = 0
     for shard, block in reader.blocks(schema.selection(id), owner="the model"):
-        probabilities = model._probabilities(block)
-        if not written:
-            writer.writerow(header)
-        start = written[shard.path]
-        written[shard.path] += len(probabilities)
         if block.ids is not None:
             names: Any = ([_as_text(name)] for name in block.ids)
         else:
             file = [_as_text(shard.path.relative_to(path).as_posix())] if path.is_dir() else []
-            names = ([*file, row] for row in range(start, written[shard.path]))
-        rows = zip(names, probabilities.argmax(1).tolist(), probabilities.tolist(), strict=True)
-        writer.writerows([*name, classes[best], *(f"{share:.7g}" for share in shares)] for name, best, shares in rows)
+            names = ([*file, row] for row in count(written.get(shard.path, 0)))
+        for part in model._probabilities(block):
+            if not written:
+                writer.writerow(header)
+            written[shard.path] += len(part)
+            rows = zip(part.argmax(1).tolist(), part.tolist(), names, strict=False)
+            writer.writerows([*name, classes[best], *(f"{each:.7g}" for each in shares)] for best, shares, name in rows)
         filled += 0 if schema.image_size else int(np.isnan(block.values).sum())
         for column, values in schema.unseen(block).items():
             unseen[column].update(sorted(values)[: max(0, 1000 - len(unseen[column]))])
@@ -172,4 +183,4 @@ def write_predictions(model: Classifier, path: Path, output: TextIO, *, id: str 
     filling = [f"{path}: filled in {filled:,} values that were missing or not numbers."] if filled else []
     for note in (*reader.notes, *filling, *unseen_notes(path, unseen)):
         logger.warning("%s", note)
-    return sum(written.values())
+    return sum(written.values()), reader.summary(model.columns)

@@ -1,6 +1,9 @@
 """Files that survive a crash, and versioned, pickle-free formats. torch is imported only when one is used."""
 
+import hashlib
 import json
+import logging
+import os
 import re
 import time
 from collections.abc import Callable
@@ -12,6 +15,10 @@ from typing import Any
 from fedrf.errors import InputError, reading
 
 _PARTIAL = re.compile(r"\.[0-9a-f]{32}\.partial")
+# A file's header holds the SHA-256 of the whole file, taken with zeros in the digest's place.
+_CHECKSUM, _BLANK = "fedrf_sha256", b"0" * 64
+_HEADER_START = re.compile(rb'(?s).{8}\{"__metadata__":\{"fedrf_sha256":"(.{64})')
+_ALWAYS_CHECKED_BYTES = 16 << 20
 
 
 def clear_partials(folder: Path, idle_seconds: float) -> None:
@@ -43,15 +50,84 @@ def make_way(path: Path, *, overwrite: bool) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
 
 
+def fingerprint(path: Path) -> dict[str, Any]:
+    """What ``all_intact`` needs to know of a file in a format that has no room for a checksum."""
+    with path.open("rb") as file:
+        digest, status = hashlib.file_digest(file, "sha256").hexdigest(), path.stat()
+    return {"sha256": digest, "size": status.st_size, "written": status.st_mtime_ns}
+
+
+def _is_intact(path: Path, known: dict[str, Any]) -> bool:
+    """A large file is read only if it was written to since, because a Flower node asks this for every message."""
+    if not path.exists() or (status := path.stat()).st_size != known["size"]:
+        return False
+    untouched = status.st_size > _ALWAYS_CHECKED_BYTES and status.st_mtime_ns == known["written"]
+    return untouched or fingerprint(path)["sha256"] == known["sha256"]
+
+
+def all_intact(index: Path, format: "Format") -> bool:
+    """Whether an index can be read, and the files beside it match the fingerprints under its key ``files``."""
+    if not index.exists():
+        return False
+    with suppress(InputError):
+        if all(_is_intact(index.with_name(name), known) for name, known in format.load(index)["files"].items()):
+            return True
+    logging.getLogger("fedrf").warning("The cache in %s is damaged, and is made anew.", index.parent)
+    return False
+
+
+def _packable(tensors: dict[str, Any], **texts: str) -> dict[str, Any]:
+    import torch
+
+    own, storages = {}, set()
+    for name, value in tensors.items():
+        value = value.detach().cpu().contiguous()
+        # safetensors refuses tensors that share storage, as tied weights do.
+        shared = (storage := value.untyped_storage()).data_ptr() in storages or storage.nbytes() != value.nbytes
+        own[name] = value.clone() if shared else value
+        storages.add(own[name].untyped_storage().data_ptr())
+    return own | {name: torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8) for name, text in texts.items()}
+
+
 def pack(tensors: dict[str, Any], **texts: str) -> bytes:
     """Tensors from any device, and texts as tensors of bytes, as safetensors."""
     import safetensors.torch
-    import torch
 
-    # safetensors refuses tensors that share storage, as tied weights do.
-    own = {name: value.detach().to("cpu", copy=True).contiguous() for name, value in tensors.items()}
-    own |= {name: torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8) for name, text in texts.items()}
-    return safetensors.torch.save(own)
+    return safetensors.torch.save(_packable(tensors, **texts))
+
+
+def _save_with_checksum(path: Path, tensors: dict[str, Any]) -> None:
+    """Straight to the disk, since a checkpoint as bytes would triple its memory."""
+    import safetensors.torch
+
+    with replacing(path) as partial:
+        partial.touch()
+        mode = partial.stat().st_mode  # safetensors would leave the file to its owner alone.
+        try:
+            safetensors.torch.save_file(tensors, partial, {_CHECKSUM: _BLANK.decode()})
+        except safetensors.SafetensorError as error:
+            if code := re.search(r"os error (\d+)", str(error)):
+                raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
+            raise
+        partial.chmod(mode)
+        digest = fingerprint(partial)["sha256"]
+        with partial.open("r+b") as file:
+            file.seek(file.read(256).index(_BLANK))
+            file.write(digest.encode())
+
+
+def _check_sum(content: bytes, origin: Path | str) -> None:
+    """Messages have none, and neither have the files of the first release."""
+    if found := _HEADER_START.match(content):
+        digest = hashlib.sha256(content[: found.start(1)] + _BLANK)
+        digest.update(memoryview(content)[found.end(1) :])
+        intact = digest.hexdigest().encode() == found[1]
+    else:
+        intact = not re.search(rb"__metadata__|fedrf_sha256", content[:64])
+    if not intact:
+        raise InputError(
+            f"{origin} is damaged: it does not match its checksum. Restore it from a copy, or make it anew."
+        )
 
 
 @dataclass(frozen=True)
@@ -81,6 +157,10 @@ class Format:
         return state
 
     def encode(self, state: Any) -> bytes:
+        """The state as a message. A file, which gets a checksum too, is written by ``save``."""
+        return pack(self._tensors(state))
+
+    def _tensors(self, state: Any) -> dict[str, Any]:
         """Nested dicts, lists and tuples of tensors and JSON values. In the JSON, a tensor stands as its number."""
         from torch import Tensor
 
@@ -98,7 +178,7 @@ class Format:
             return [flatten(item) for item in value] if isinstance(value, list) else value
 
         index = {"kind": self.kind, "format_version": self.version, "state": flatten(state)}
-        return pack(tensors, index=json.dumps(index, separators=(",", ":")))
+        return _packable(tensors, index=json.dumps(index, separators=(",", ":")))
 
     def decode(self, content: bytes, origin: Path | str) -> Any:
         import safetensors.torch
@@ -113,6 +193,7 @@ class Format:
                     return tuple(map(rebuild, items))
             return list(map(rebuild, value)) if isinstance(value, list) else value
 
+        _check_sum(content, origin)
         with reading(origin, f"a fedrf {self.kind}"):
             tensors = safetensors.torch.load(content)
             index = json.loads(tensors["index"].numpy().tobytes())
@@ -121,7 +202,7 @@ class Format:
             return self.upgrade(rebuild(index["state"]), index["format_version"], origin)
 
     def save(self, path: Path, state: Any) -> None:
-        write(path, self.encode(state))
+        _save_with_checksum(path, self._tensors(state))
 
     def load(self, path: Path) -> Any:
         return self.decode(path.read_bytes(), path)

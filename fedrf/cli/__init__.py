@@ -4,6 +4,7 @@ import io
 import logging
 import os
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from importlib import import_module
 
@@ -18,11 +19,32 @@ _TRAINING_MODULES = {"torchvision", "PIL", "sklearn", "scipy", "pandas", "pyarro
 
 
 class _Lines(logging.Handler):
-    """One line for each warning, clear of the progress bar."""
+    """One line for each warning, clear of the progress bar. Those that keep coming, round after round, are counted."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._seen: Counter[str] = Counter()
+        self._last: dict[str, str] = {}
 
     def emit(self, record: logging.LogRecord) -> None:
+        kind = record.getMessage() if record.msg == "%s" else record.msg
+        self._seen[kind] += 1
+        if record.levelno == logging.ERROR:
+            self.sum_up()
+        elif self._seen[kind] > 1:
+            self._last[kind] = record.getMessage()
+            return
+        self._write(record.levelname.lower(), record.getMessage())
+
+    def sum_up(self) -> None:
+        for kind, last in self._last.items():
+            if kind != last:
+                self._write("warning", f"{self._seen[kind] - 1:,} more of one kind, the last of them: {last}")
+        self._last.clear()
+
+    def _write(self, level: str, text: str) -> None:
         write = sys.modules["tqdm"].tqdm.write if "tqdm" in sys.modules else print
-        write(f"{record.levelname.lower()}: {printable(record.getMessage())}", file=sys.stderr)
+        write(f"{level}: {printable(text)}", file=sys.stderr)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -48,6 +70,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         logger.error("%s", line)
         return 1
     finally:
+        handler.sum_up()
         logger.removeHandler(handler)
     return 0
 

@@ -26,6 +26,7 @@ _EXAMPLES = {
 }
 # The TOML types that a flag accepts, by its type or, for a switch or a list, by its ``nargs``.
 _TOML_TYPES: dict[object, tuple[type, ...]] = {int: (int,), float: (int, float), 0: (bool,), "+": (list, tuple)}
+MAX_PERMUTATIONS = 100_000  # That of fk.two_sample_test, which takes seconds to import.
 _INPUT = f"a file ({formats.NAMES}), a folder of them, or a folder of images"
 
 
@@ -58,6 +59,8 @@ class _Parser(argparse.ArgumentParser):
                 metavar = None if choices else {int: "N", float: "X"}.get(type(default), "NAME")
                 options = {"type": type(default), "choices": choices, "metavar": metavar}
             self.flag(setting.name.replace("_", "-"), help, group, **options)
+        if kind is ReadOptions:
+            self.flag("no-header", "the same as --header no: columns are named 0, 1, …", group, action="store_true")
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message}. See {self.prog} --help.\n")
@@ -92,6 +95,8 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     train.add_argument("data", type=Path, metavar="DATA", help="a folder with one file or folder per client")
     train.flag("target", "the client to adapt to; it needs no labels (required)", metavar="NAME")
     train.flag("out", "the folder for the model, the report and the checkpoint (required)", type=Path, metavar="DIR")
+    choice = "the files or folders in DATA to take, by name or path, the target among them (default: all)"
+    train.flag("clients", choice, action="extend", nargs="+", metavar="NAME")
     train.flag("resume", "go on from the checkpoint in DIR", action="store_true")
     train.flag("overwrite", "replace the run in DIR", action="store_true")
     train.flag("checkpoint-seconds", "time between checkpoints (default: 10)", type=float, metavar="X")
@@ -106,7 +111,7 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     predict.flag("out", "write here rather than to standard output", type=Path, metavar="FILE")
     predict.flag("overwrite", "replace FILE", action="store_true")
     predict.flag("id", "the column that names the rows (default: their numbers, from 0)", metavar="NAME")
-    predict.settings("reading the data", ReadOptions, ("label", "ignore", "missing", "decimal", "encoding"))
+    predict.settings("reading the data", ReadOptions, ("label", "ignore", "missing", "decimal", "header", "encoding"))
     predict.settings("computing", Config, ("device",))
 
     sketch = command("sketch", "reduce a data set to a small file that can be compared with others")
@@ -121,7 +126,7 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     mmd.add_argument("a", type=Path, metavar="A", help=f"a sketch, or {_INPUT}")
     mmd.add_argument("b", type=Path, metavar="B", help="another")
     mmd.flag("json", "print JSON", action="store_true")
-    mmd.flag("permutations", "for the p-value (default: 999)", type=int, metavar="N")
+    mmd.flag("permutations", f"for the p-value, at most {MAX_PERMUTATIONS:,} (default: 999)", type=int, metavar="N")
 
     for parser in (sketch, mmd):
         group = parser.add_argument_group("the kernel")
@@ -147,11 +152,15 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         root.exit(2)
     arguments = root.parse_args(argv)
     parser = commands[arguments.command]
-    for name in vars(arguments).keys() & {"ignore", "categorical"}:
+    for name in vars(arguments).keys() & {"ignore", "categorical", "clients"}:
         # "a,b" is two columns, and "Weight, kg" is one.
         setattr(arguments, name, [part for each in getattr(arguments, name) for part in re.split(r",(?=\S)", each)])
     if getattr(arguments, "config", None):
         arguments = argparse.Namespace(**_read_toml(arguments.config, parser) | vars(arguments))
+    if getattr(arguments, "no_header", False):
+        arguments.header = "no"
+    if not 1 <= getattr(arguments, "permutations", 1) <= MAX_PERMUTATIONS:
+        raise InputError(f"--permutations must be from 1 to {MAX_PERMUTATIONS:,}, not {arguments.permutations:,}.")
     required = {"train": ("target", "out"), "sketch": ("out",)}.get(arguments.command, ())
     if absent := [f"--{name}" for name in required if name not in arguments]:
         parser.error(f"{arguments.command} needs {' and '.join(absent)}")

@@ -8,6 +8,7 @@ from fedrf.cli.sketch import refuse_kernel_flags
 from fedrf.compare.distances import compare_data, compare_sketches, is_sketch
 from fedrf.compare.space import Kernel
 from fedrf.data.options import ReadOptions
+from fedrf.errors import printable
 
 
 def mmd(arguments: Namespace) -> None:
@@ -32,3 +33,4 @@ def mmd(arguments: Namespace) -> None:
     bandwidth = f"{found['bandwidth']:.4g}" if isinstance(found["bandwidth"], float) else found["bandwidth"]
     frequencies = f"{found['num_frequencies']:,} frequencies, scaling {found['scaling']}, sampling {found['sampling']}"
     print(f"Kernel   bandwidth {bandwidth}, {frequencies}")
+    print("\n".join(f"Read     {printable(line)}" for line in found["read"]))

@@ -8,7 +8,7 @@ from fedrf.cli.arguments import given
 from fedrf.compare.distances import is_sketch, sketch_file
 from fedrf.compare.space import Kernel
 from fedrf.data.options import ReadOptions
-from fedrf.errors import InputError
+from fedrf.errors import InputError, printable
 from fedrf.report.facts import bytes_text
 
 
@@ -23,14 +23,17 @@ def sketch(arguments: Namespace) -> None:
         privacy = getattr(arguments, "epsilon", 0.0), getattr(arguments, "delta", 0.0)
         if not (0 < privacy[0] < math.inf and 0 < privacy[1] < 1):
             raise InputError("A private sketch needs both --epsilon, above 0, and --delta, between 0 and 1.")
+        if not (1e-6 <= privacy[0] <= 1e6 and privacy[1] >= 1e-100):
+            raise InputError("--epsilon must be from 1e-6 to 1e6, and --delta at least 1e-100.")
     if "like" in arguments:
         refuse_kernel_flags(arguments, "--like sets the kernel")
     if is_sketch(arguments.input):
         raise InputError(f"{arguments.input} is a sketch already.")
     storage.make_way(arguments.out, overwrite=getattr(arguments, "overwrite", False))
     kernel = getattr(arguments, "like", None) or Kernel(**given(arguments, Kernel))
-    made = sketch_file(arguments.input, ReadOptions(**given(arguments, ReadOptions)), kernel, privacy)
+    made, read = sketch_file(arguments.input, ReadOptions(**given(arguments, ReadOptions)), kernel, privacy)
     made.save(arguments.out)
     promise = f", private with ε = {privacy[0]:g} and δ = {privacy[1]:g}" if privacy else ""
+    print(f"Read {printable(read)}.")
     print(f"Wrote {arguments.out} ({bytes_text(arguments.out.stat().st_size)}) for {made.count:,} rows{promise}.")
     print(f"It has {made.features.num_frequencies:,} frequencies, by {made.features.sampling} sampling.")

@@ -18,7 +18,8 @@ logger = logging.getLogger("fedrf")
 
 
 def train(arguments: Namespace) -> None:
-    clients, notes = find_clients(arguments.data)
+    ranked = "LOCAL_RANK" in os.environ
+    clients, notes = find_clients(arguments.data, getattr(arguments, "clients", ()), peek=not ranked)
     for note in notes:
         logger.warning("%s", note)
     # Tab completion gives the file's name, or its path.
@@ -33,7 +34,7 @@ def train(arguments: Namespace) -> None:
     config, options = Config(**given(arguments, Config)), ReadOptions(**given(arguments, ReadOptions))
     found: dict[str, Any] = {"clients": clients, "target": target, "config": config, "options": options}
     job = Job(**given(arguments, Job) | found, progress=not getattr(arguments, "quiet", False))
-    result = distributed.train(job) if "LOCAL_RANK" in os.environ else run(job)
+    result = distributed.train(job) if ranked else run(job)
     if result is not None:
         _print_summary(result, job.out)
 

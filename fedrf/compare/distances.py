@@ -4,7 +4,7 @@ import logging
 import math
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors
@@ -35,10 +35,26 @@ def is_sketch(path: Path) -> bool:
         return path.suffix == ".sketch" and path.is_file()
 
 
-def _sketch_like(path: Path, options: ReadOptions, like: Path, *, private: bool = False) -> fk.Sketch:
-    model = fk.Sketch.load(like)
+class Made(NamedTuple):
+    """A sketch, and a line on what it was made from."""
+
+    sketch: fk.Sketch
+    read: str
+
+
+def _load(path: Path) -> Made:
+    sketch = fk.Sketch.load(path)
+    # A mean of unit vectors is no longer than 1. Noise ten times its usual length does not happen.
+    if sketch.mean.norm() > 1.01 + 10 * math.sqrt(len(sketch.mean) * sketch.noise_variance):
+        raise InputError(f"{path} is damaged: no rows can give its sums.")
+    return Made(sketch, f"{path}: a sketch of {sketch.count:,} rows")
+
+
+def _sketch_like(path: Path, options: ReadOptions, like: Path, *, private: bool = False) -> Made:
+    model = _load(like).sketch
     space = Space.of(model, like)
-    data = DataSet(path, replace(options, categorical=(*options.categorical, *(space.categories if space else ()))))
+    options = replace(options, categorical=(*options.categorical, *(space.categories if space else ())))
+    data = DataSet(path, options, space.columns if space else [])
     if space is None:
         space = Space.fit([data], Kernel(scaling="none", num_frequencies=1))
         if space.categories or space.dim != model.features.dim:
@@ -57,7 +73,7 @@ def _sketch_like(path: Path, options: ReadOptions, like: Path, *, private: bool 
     if private and space.fitted_to and np.allclose(space.fitted_to, _signature(sketch), rtol=0, atol=2e-5):
         way_out = "Use a sketch of other data for --like, or pass --bandwidth instead"
         raise _voids(f"{like}, whose bandwidth, scaling or categories come from this same data,", way_out)
-    return sketch
+    return Made(sketch, data.summary)
 
 
 def _signature(sketch: fk.Sketch) -> list[float]:
@@ -71,22 +87,22 @@ def _voids(what: str, way_out: str) -> InputError:
 
 def sketch_file(
     path: Path, options: ReadOptions, kernel: Kernel | Path, privacy: tuple[float, float] | None = None
-) -> fk.Sketch:
+) -> Made:
     """The sketch of a data set. ``kernel`` may be another sketch's file, and ``privacy`` is (ε, δ)."""
     if isinstance(kernel, Path):
-        sketch = _sketch_like(path, options, kernel, private=privacy is not None)
+        sketch, read = _sketch_like(path, options, kernel, private=privacy is not None)
     else:
-        sketch = _sketch_anew(path, options, kernel, private=privacy is not None)
+        sketch, read = _sketch_anew(path, options, kernel, private=privacy is not None)
     if privacy is not None:
         if privacy[1] >= 1 / sketch.count:
             logger.warning("δ is not below 1 / %s rows, and so promises little.", f"{sketch.count:,}")
-        return sketch.privatize(epsilon=privacy[0], delta=privacy[1])
+        return Made(sketch.privatize(epsilon=privacy[0], delta=privacy[1]), read)
     if sketch.count < SMALLEST_GROUP:
         logger.warning("A sketch of fewer than %d rows can give them away. Do not share it.", SMALLEST_GROUP)
-    return sketch
+    return Made(sketch, read)
 
 
-def _sketch_anew(path: Path, options: ReadOptions, kernel: Kernel, *, private: bool) -> fk.Sketch:
+def _sketch_anew(path: Path, options: ReadOptions, kernel: Kernel, *, private: bool) -> Made:
     public = "or --like with a sketch of public data"
     if private and kernel.bandwidth is None:
         raise _voids("a bandwidth taken from the data", f"Pass a --bandwidth chosen without it, {public}")
@@ -102,7 +118,7 @@ def _sketch_anew(path: Path, options: ReadOptions, kernel: Kernel, *, private: b
     sketch = data.sketch(space, kernel.features(space.dim, bandwidth), exact=private)
     if kernel.bandwidth is None or space.mean is not None or space.categories:
         replace(space, fitted_to=_signature(sketch)).attach(sketch)
-    return sketch
+    return Made(sketch, data.summary)
 
 
 def _distance(a: fk.Sketch, b: fk.Sketch, space: Space | None) -> dict[str, Any]:
@@ -123,12 +139,9 @@ def _distance(a: fk.Sketch, b: fk.Sketch, space: Space | None) -> dict[str, Any]
 
 def compare_sketches(a: Path, b: Path, options: ReadOptions) -> dict[str, Any]:
     """The distance between two sketches, or between a sketch and a data set."""
-    sides = [
-        (fk.Sketch.load(path) if is_sketch(path) else _sketch_like(path, options, other), path)
-        for path, other in ((a, b), (b, a))
-    ]
-    (first, _), (second, _) = sides
-    spaces = [Space.of(*side) for side in sides]
+    made = [_load(path) if is_sketch(path) else _sketch_like(path, options, other) for path, other in ((a, b), (b, a))]
+    first, second = (each.sketch for each in made)
+    spaces = [Space.of(first, a), Space.of(second, b)]
     way_out = "Make one of them with --like the other"
     if first.features.sampling != second.features.sampling:
         raise InputError(f"{a} has {first.features.sampling} sampling, and {b} {second.features.sampling}. {way_out}.")
@@ -139,7 +152,7 @@ def compare_sketches(a: Path, b: Path, options: ReadOptions) -> dict[str, Any]:
     encodings = [(space.categories, space.mean, space.variance) if space else ({}, None, None) for space in spaces]
     if encodings[0] != encodings[1]:
         raise InputError(f"{a} and {b} were made with different scaling or categories. {way_out}.")
-    return _distance(first, second, spaces[0])
+    return _distance(first, second, spaces[0]) | {"read": [each.read for each in made]}
 
 
 def compare_data(a: Path, b: Path, options: ReadOptions, kernel: Kernel, permutations: int = 999) -> dict[str, Any]:
@@ -162,4 +175,4 @@ def compare_data(a: Path, b: Path, options: ReadOptions, kernel: Kernel, permuta
     assert isinstance(test.bandwidth, float)
     first, second = (each.sketch(space, kernel.features(space.dim, test.bandwidth)) for each in data)
     tested = {"p_value": test.p_value, "permutations": permutations, "tested_rows": [len(x), len(y)]}
-    return _distance(first, second, space) | tested
+    return _distance(first, second, space) | tested | {"read": [each.summary for each in data]}

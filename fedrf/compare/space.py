@@ -14,11 +14,13 @@ from torch import Tensor
 
 import fedrf_kernels as fk
 from fedrf import storage
+from fedrf.data.formats.blocks import Names
+from fedrf.data.formats.tables import TableFile
 from fedrf.data.moments import Moments
-from fedrf.data.options import ReadOptions
+from fedrf.data.options import NO_LABEL, ReadOptions
 from fedrf.data.reader import Reader
 from fedrf.data.schema import Schema, merge
-from fedrf.data.survey import survey
+from fedrf.data.survey import are_measurements, survey
 from fedrf.errors import InputError, reading
 
 IMAGE_SIZE = 32
@@ -42,8 +44,8 @@ class Kernel:
     sampling: str = "independent"
 
     def __post_init__(self) -> None:
-        if self.bandwidth is not None and not 0 < self.bandwidth < math.inf:
-            raise InputError(f"--bandwidth must be a positive number, not {self.bandwidth}.")
+        if self.bandwidth is not None and not 1e-30 <= self.bandwidth <= 1e30:
+            raise InputError(f"--bandwidth must be a positive number from 1e-30 to 1e30, not {self.bandwidth}.")
         if not 1 <= self.num_frequencies <= 2**20:
             raise InputError(f"--num-frequencies must be from 1 to {2**20:,}, not {self.num_frequencies}.")
         if not 0 <= self.seed < 2**32:
@@ -117,18 +119,38 @@ class Space:
         with reading(path, "a fedrf sketch"):
             fields = json.loads(sketch.metadata[_METADATA_KEY])
             version = fields.pop("format_version")
-            return cls(**_FORMAT.upgrade(fields, version, path))
+            space = cls(**_FORMAT.upgrade(fields, version, path))
+            names = [*(space.columns or ()), *(value for values in space.categories.values() for value in values)]
+            sound = space.dim == sketch.features.dim and all(isinstance(name, str) for name in names)
+            if space.mean is not None or space.variance is not None:
+                scaling = np.array([space.mean, space.variance], float)
+                sound &= scaling.shape == (2, len(space.numbers or ())) and bool(np.isfinite(scaling).all())
+                sound &= bool((scaling[1] >= 0).all())
+            if not sound or not np.isfinite(np.array(space.fitted_to or [], float)).all():
+                raise ValueError("its columns or scaling are damaged")
+            return space
 
     def attach(self, sketch: fk.Sketch) -> None:
         sketch.metadata[_METADATA_KEY] = json.dumps({"format_version": _FORMAT.version} | asdict(self))
 
 
 class DataSet:
-    """A data set whose every value has been checked. Its labels play no part."""
+    """A data set whose every value has been checked. Its labels play no part.
 
-    def __init__(self, path: Path, options: ReadOptions) -> None:
+    Args:
+        wanted: The columns of a sketch that it is to be compared with.
+    """
+
+    def __init__(self, path: Path, options: ReadOptions, wanted: Sequence[str] | None = None) -> None:
         self.path, self._reader = path, Reader(path, options)
+        first = self._reader.first
+        if isinstance(first, TableFile) and first.label and not options.label:
+            # A column that is merely called y or target is compared if it holds measurements.
+            head = first.head_of(first.label)
+            if are_measurements(Names.of(head).distinct, len(head)) if wanted is None else first.label in wanted:
+                self._reader = Reader(path, replace(options, label=NO_LABEL))
         found = survey(self._reader, labels="unused")
+        self.summary = f"{path}: {found.description.rows:,} rows, {found.summary}"
         self.description = found.description
         for note in found.notes:
             logger.warning("%s", note)

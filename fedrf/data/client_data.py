@@ -10,12 +10,13 @@ from filelock import FileLock
 
 from fedrf import storage
 from fedrf.data.description import Description
+from fedrf.data.formats.cells import class_name
 from fedrf.data.options import ReadOptions
 from fedrf.data.reader import Reader
 from fedrf.data.schema import Schema
 from fedrf.data.store import StoredRows, is_stored, write_store
 from fedrf.data.survey import Survey, survey
-from fedrf.errors import InputError, listing, quote
+from fedrf.errors import InputError, gather, listing, quote
 
 _SURVEY = storage.Format("survey")
 
@@ -36,10 +37,10 @@ class ClientData:
         """What the first pass finds, and a digest of the files' contents."""
         path = self.cache / f"survey-{_key(self._stamp, asdict(self.reader.options), self.source)}.safetensors"
         with FileLock(path.with_suffix(".lock")):
-            if not path.exists():
+            if not storage.all_intact(path, _SURVEY):
                 found = survey(self.reader, labels="required" if self.source else "optional")
                 fields = vars(found) | {"description": found.description.state()}
-                _SURVEY.save(path, {"digest": self.reader.digest(), "survey": fields})
+                _SURVEY.save(path, {"digest": self.reader.digest(), "survey": fields, "files": {}})
         state = _SURVEY.load(path)
         description = Description.from_state(state["survey"]["description"])
         return Survey(**state["survey"] | {"description": description}), state["digest"]
@@ -58,10 +59,11 @@ class ClientData:
         return StoredRows(folder, schema.expand)
 
     def _encoded(self, schema: Schema) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        classes = {name: number for number, name in enumerate(schema.classes) if name in self.survey.labels}
+        classes = {class_name(name): number for number, name in enumerate(schema.classes)}
+        classes = {name: number for name, number in classes.items() if name in self.survey.labels}
         for _, block in self.reader.blocks(schema.selection(), owner="the other clients"):
             x = schema.encode(block)
-            y = np.full(len(x), -1) if block.labels is None else block.labels.look_up(classes, -1)
+            y = np.full(len(x), -1) if block.labels is None else block.labels.as_classes().look_up(classes, -1)
             yield (x[y >= 0], y[y >= 0]) if self.source and y.min() < 0 else (x, y)
         if self.reader.stamp() != self._stamp:
             raise InputError(f"{self.reader.path} changed while it was being read. Start again.")
@@ -72,8 +74,8 @@ class ClientData:
 
 
 def unseen_notes(path: Path | str, unseen: dict[str, set[str]]) -> list[str]:
-    return [
+    return gather(
         f"{path}, column {quote(column)}: the unknown categories {listing(sorted(values))} count as no category."
         for column, values in unseen.items()
         if values
-    ]
+    )

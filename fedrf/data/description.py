@@ -39,6 +39,14 @@ class Description:
     def unseen(self, known: dict[str, list[str]]) -> dict[str, set[str]]:
         return {column: set(values) - set(known[column]) for column, values in self.categories.items()}
 
+    def padded(self, columns: list[str]) -> "Description":
+        """With these columns of numbers, of which those that it lacks are 0."""
+        places = {name: place for place, name in enumerate(columns)}
+        moments = np.zeros((3, len(columns)))
+        moments[0] = self.moments.present.max()
+        moments[:, [places[name] for name in self.numbers]] = self.moments
+        return replace(self, columns=columns, moments=Moments(*moments))
+
     def public(self, *, source: bool, smallest_group: int) -> "Description":
         """What may leave the site. The target gives only its row count and its columns' names and kinds."""
         shared = (self.moments.present >= smallest_group) & source

@@ -1,13 +1,14 @@
-"""Which files make up a client. Only names are read here, never contents."""
+"""Which files make up a client. Contents are looked at only to pass over what fedrf itself wrote."""
 
 import os
 import re
+from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 
-from fedrf.data.formats import NAMES, is_image, suffix_of
+from fedrf.data.formats import NAMES, READERS, is_image, suffix_of
 from fedrf.errors import InputError, listing, quote
-from fedrf.run.folder import CACHE, CHECKPOINT
+from fedrf.run.folder import CACHE, CHECKPOINT, MODEL, RESULT, SITE
 
 SAMPLE_NAMES = ("x", "fts", "fea", "features", "feature", "data", "images", "embeddings", "samples")
 
@@ -18,6 +19,13 @@ _STRAY = re.compile(
     r"|(thumbs\.db|desktop\.ini|(readme|licen[cs]e)(\.txt)?|.*\.(md|toml|py|ipynb))",
     re.IGNORECASE | re.DOTALL,
 )
+_CACHED = re.compile(r"(survey|rows)-[0-9a-f]{24}(\.lock|\.safetensors)?")
+# How predictions start, and what the header of a sketch or another of our safetensors files holds.
+_WRITTEN = re.compile(rb'\A[^\n]*,class,"?p_[^\n]*,"?p_|"fedrf-sketch"|"fedrf_sha256"')
+# Notes, lists of classes and TLlib's image_list/ have these suffixes too, so they are data only if nothing else is.
+VAGUE = {suffix for suffix, reader in READERS.items() if reader == "text:any_text" and not suffix.startswith(".data")}
+# A file of one of these kinds is taken for the export of a namesake of any other kind, and is read in its place.
+_EXPORTS = (".csv", ".tsv", ".tab", ".parquet", ".pq", ".npy", ".npz", ".mat", ".safetensors")
 _LABEL_WORDS = {"y", "label", "labels"}
 
 
@@ -50,7 +58,27 @@ def _is_stray(path: Path) -> bool:
 
 
 def _is_output(path: Path) -> bool:
-    return path.is_dir() and ((path / CHECKPOINT).exists() or (path / CACHE).exists())
+    """Whether this is the folder of a run or a cache, or holds nothing but such folders."""
+    if _CACHED.fullmatch(path.name):
+        return True
+    if not path.is_dir():
+        return False
+    if any((path / name).exists() for name in (CHECKPOINT, CACHE, SITE)):
+        return True
+    if (path / MODEL).exists() and (path / RESULT).exists():
+        return True
+    inside = [each for each in path.iterdir() if not _is_stray(each)]
+    return bool(inside) and all(not each.is_symlink() and _is_output(each) for each in inside)
+
+
+def _was_written_by_us(path: Path) -> bool:
+    if path.is_dir():
+        inside = _entries(path)
+        return bool(inside) and all(each.is_file() and _was_written_by_us(each) for each in inside)
+    if is_image(path) or not path.is_file() or not os.access(path, os.R_OK):
+        return False
+    with path.open("rb") as file:
+        return _WRITTEN.search(file.read(2048)) is not None
 
 
 def _entries(folder: Path) -> list[Path]:
@@ -60,9 +88,33 @@ def _entries(folder: Path) -> list[Path]:
     return sorted(path for path in paths if not _is_output(path))
 
 
-def _skipped(paths: list[Path], folder: Path) -> list[str]:
+def _name(path: Path) -> str:
+    return path.name if path.is_dir() else path.name[: len(path.name) - len(suffix_of(path))]
+
+
+def _is_vague(path: Path) -> bool:
+    inside = _entries(path) if path.is_dir() else [path]
+    return bool(inside) and all(suffix_of(each) in VAGUE for each in inside)
+
+
+def _data_among(paths: list[Path], enough: int) -> list[Path]:
+    """Less the files that were exported, and less the vague ones if there are ``enough`` without them."""
+    exports = {path.with_name(_name(path)) for path in paths if path.is_dir() or suffix_of(path).startswith(_EXPORTS)}
+    kept = [
+        path
+        for path in paths
+        if path.is_dir() or suffix_of(path).startswith(_EXPORTS) or path.with_name(_name(path)) not in exports
+    ]
+    plain = [path for path in kept if not _is_vague(path)]
+    return plain if len(plain) >= enough else kept
+
+
+def _skipped(paths: list[Path], folder: Path, way_in: str = "") -> list[str]:
     names = listing(path.relative_to(folder) for path in paths)
-    return [f"{folder}: left out {names}. fedrf reads {_FORMATS}."] if paths else []
+    readable = any(path.is_dir() or suffix_of(path) for path in paths)
+    return [f"{folder}: left out {names}. {way_in if readable and way_in else f'fedrf reads {_FORMATS}.'}"] * bool(
+        paths
+    )
 
 
 def _require(path: Path) -> None:
@@ -70,27 +122,46 @@ def _require(path: Path) -> None:
         raise InputError(f"{path} does not exist.")
 
 
-def find_clients(data: Path) -> tuple[dict[str, Path], list[str]]:
-    """Each client's file or folder by name, and warnings about what was left out."""
+def _chosen(data: Path, entries: list[Path], name: str) -> list[Path]:
+    """The client of this name, or at this path from ``data`` or from here."""
+    if found := _data_among([path for path in entries if _name(path) == name], 1):
+        return found
+    for path in (data / name, Path(name)):
+        if path.exists():
+            return [path]
+    raise InputError(f"--clients names {quote(name)}, but {data} has only {listing(map(_name, entries), 20)}.")
+
+
+def find_clients(data: Path, chosen: Sequence[str] = (), *, peek: bool = True) -> tuple[dict[str, Path], list[str]]:
+    """Each client's file or folder by name, and warnings about what was left out.
+
+    Args:
+        chosen: The only clients to take.
+        peek: Whether this process may open every client's file, to tell predictions and sketches from data.
+    """
     _require(data)
     if not data.is_dir():
         raise InputError(f"{data} is a file. Give the folder that holds one file or folder per client.")
+    entries = _entries(data)
+    readable = [path for path in entries if path.is_dir() or suffix_of(path)]
+    if chosen:
+        paths, skipped = list(dict.fromkeys(path for name in chosen for path in _chosen(data, readable, name))), []
+    else:
+        paths = _data_among([path for path in readable if not (peek and _was_written_by_us(path))], 2)
+        skipped = sorted(set(entries) - set(paths))
     clients: dict[str, Path] = {}
-    skipped = []
-    for path in _entries(data):
-        if not path.is_dir() and not suffix_of(path):
-            skipped.append(path)
-            continue
-        name = path.name if path.is_dir() else path.name[: -len(suffix_of(path))]
+    for path in paths:
+        name = _name(path)
         if name in clients:
-            raise InputError(f"{clients[name]} and {path} are both the client {quote(name)}. Move one away.")
+            way_out = "Move one away, or give --clients the files' names"
+            raise InputError(f"{clients[name]} and {path} are both the client {quote(name)}. {way_out}.")
         clients[name] = path
     if len(clients) < 2:
         raise InputError(
             f"{data} holds {len(clients)} of the two or more clients that training needs, one per file or folder. "
             + "".join(_skipped(skipped, data))
         )
-    return dict(sorted(clients.items())), _skipped(skipped, data)
+    return dict(sorted(clients.items())), _skipped(skipped, data, "To choose the clients yourself, pass --clients.")
 
 
 def find_files(path: Path) -> tuple[list[Path], list[str]]:
@@ -111,7 +182,9 @@ def find_files(path: Path) -> tuple[list[Path], list[str]]:
                 visit(entry)
 
     visit(path)
-    images, shards = list(filter(is_image, files)), list(filter(suffix_of, files))
+    images = list(filter(is_image, files))
+    shards = [file for file in files if suffix_of(file) and not _was_written_by_us(file)]
+    shards = _data_among(shards, 0 if images else 1)
     chosen = images if len(images) > len(shards) else shards
     notes = _skipped(sorted(set(files) - set(chosen)), path)
     if not chosen:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fedrf import storage
 from fedrf.data.rows import Batch, Rows
 
-FORMAT_VERSION = 1  # Part of each file's name, so that another version's files are never read.
+_FORMAT = storage.Format("features")  # Its version is part of each file's name, so that no other is ever read.
 IMAGES_PER_BATCH = 32
 
 
@@ -43,19 +43,19 @@ def cached_features(rows: Rows, frozen: nn.Module, name: str, folder: Path | Non
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
             return cached_features(rows, frozen, name, Path(scratch), device)
     key = hashlib.sha256(repr((name, len(rows), rows.shape)).encode()).hexdigest()[:16]
-    x_path, y_path = (folder / f"features-v{FORMAT_VERSION}-{key}.{part}.npy" for part in "xy")
-    if not x_path.exists():
+    x_path, y_path = (folder / f"features-v{_FORMAT.version}-{key}.{part}.npy" for part in "xy")
+    index = x_path.with_suffix(".safetensors")
+    if not storage.all_intact(index, _FORMAT):
         folder.mkdir(parents=True, exist_ok=True)
         _write(rows, frozen, x_path, y_path, device)
+        files = {path.name: storage.fingerprint(path) for path in (x_path, y_path) if path.exists()}
+        _FORMAT.save(index, {"files": files})
     return CachedRows(np.load(x_path, mmap_mode="r"), np.load(y_path, mmap_mode="r") if y_path.exists() else None)
 
 
 @torch.no_grad()
 def _write(rows: Rows, frozen: nn.Module, x_path: Path, y_path: Path, device: torch.device) -> None:
-    """The features get their name last, so that a file with that name is whole and has its labels.
-
-    They are written rather than mapped: a full disk is then an error, not a crash.
-    """
+    """The features are written rather than mapped: a full disk is then an error, not a crash."""
     labels, largest = [], torch.finfo(torch.float16).max
     with storage.replacing(x_path) as partial, partial.open("wb") as file:
         for batch in rows.scan(IMAGES_PER_BATCH):

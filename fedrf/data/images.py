@@ -1,7 +1,10 @@
 """Images, as a viewer shows them: upright, in RGB, over white, then resized and cropped to a square."""
 
+import io
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, cached_property
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +12,7 @@ import torch
 from PIL import Image, ImageOps
 from torchvision.transforms.v2 import functional
 
+from fedrf.data.formats.arrays import white_for
 from fedrf.data.formats.blocks import Block, DataFile, Names, Selection
 from fedrf.data.options import BLOCK_BYTES, MAX_PIXELS
 from fedrf.errors import InputError, reading
@@ -36,19 +40,46 @@ def fit_arrays(images: np.ndarray, white: int, size: int) -> np.ndarray:
     return _fit(pixels.round().clamp(0, 255).to(torch.uint8).expand(-1, 3, -1, -1).contiguous(), size)
 
 
-def read_image(path: Path, size: int) -> np.ndarray:
-    """One file as uint8 ``(3, size, size)``. Pillow decodes it, as in torchvision's ``ImageFolder``."""
-    with reading(path, "an image"), warnings.catch_warnings():
+@contextmanager
+def _opened(source: Path | bytes, name: object) -> Iterator[Image.Image]:
+    """Pillow decodes it, as in torchvision's ``ImageFolder``."""
+    with reading(str(name), "an image"), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Pillow's own about size and odd metadata: the limit below is stricter.
-        with Image.open(path, formats=_FORMATS) as file:
+        with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=_FORMATS) as file:
             if file.width * file.height > MAX_PIXELS:
-                raise InputError(f"{path} has {file.width} × {file.height} pixels, and the limit is {MAX_PIXELS:,}.")
-            image = ImageOps.exif_transpose(file)
+                raise InputError(f"{name} has {file.width} × {file.height} pixels, and the limit is {MAX_PIXELS:,}.")
+            yield file
+
+
+def _white_of(sources: Sequence[Path | bytes], where: Callable[[int], str]) -> int:
+    """One white for all the 16-bit files among these, so that a dark one stays dark."""
+    brightest = 0
+    for row, source in enumerate(sources):
+        with _opened(source, where(row)) as file:
+            if file.mode.startswith("I"):
+                pixels = np.asarray(file)
+                if pixels.min() < 0 or pixels.max() > 65535:
+                    raise InputError(f"{where(row)} has pixels outside 0 to 65,535. Save it with 8 or 16 bits.")
+                brightest = max(brightest, int(pixels.max()))
+    return white_for(brightest)
+
+
+def read_images(files: Sequence[Path | bytes], size: int, where: Callable[[int], str]) -> np.ndarray:
+    white = cache(lambda: _white_of(files, where))
+    return np.stack([read_image(file, size, white, where(row)) for row, file in enumerate(files)])
+
+
+def read_image(source: Path | bytes, size: int, white: Callable[[], int] | None = None, name: str = "") -> np.ndarray:
+    """One file as uint8 ``(3, size, size)``. ``white`` is asked only for one of 16 bits."""
+    name = name or str(source)
+    with _opened(source, name) as file:
+        image = ImageOps.exif_transpose(file)
         if image.mode.startswith("I"):
             # Pillow's own conversion of 16-bit grey clips at 255.
-            return fit_arrays(np.asarray(image)[None], 65535, size)[0]
+            level = white() if white else _white_of([source], lambda _: name)
+            return fit_arrays(np.asarray(image)[None], level, size)[0]
         if image.mode == "F":
-            raise InputError(f"{path} has floating-point pixels of unknown range. Save it with 8 or 16 bits.")
+            raise InputError(f"{name} has floating-point pixels of unknown range. Save it with 8 or 16 bits.")
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return _fit(functional.pil_to_tensor(image.convert("RGB")), size)
@@ -66,27 +97,35 @@ def _classes(paths: list[tuple[str, ...]]) -> list[str]:
 
 
 class ImageFiles(DataFile):
-    """A folder of image files, or a single one."""
+    """Image files, each with its name in the output and its class or ""."""
 
-    def __init__(self, path: Path, files: list[Path]) -> None:
-        self.path, self._files = path, files
-        self._names = [file.relative_to(path if path.is_dir() else path.parent) for file in files]
-        self._classes = np.array(_classes([name.parts for name in self._names]))
+    def __init__(
+        self, path: Path, files: list[Path], names: list[str], classes: list[str], label: str = "label"
+    ) -> None:
+        self.path, self.image_paths, self._names, self._classes = path, files, names, np.array(classes)
         self.columns, self.ignored = None, set()
-        self.label = "folder" if any(self._classes) else ""
+        self.label = label if any(classes) else ""
+
+    @classmethod
+    def in_folder(cls, path: Path, files: list[Path]) -> "ImageFiles":
+        """``path`` may also be the one file."""
+        names = [file.relative_to(path if path.is_dir() else path.parent) for file in files]
+        return cls(path, files, [name.as_posix() for name in names], _classes([name.parts for name in names]), "folder")
+
+    @cached_property
+    def _white(self) -> int:
+        return _white_of(self.image_paths, lambda row: str(self.image_paths[row]))
 
     def blocks(self, selection: Selection) -> Iterator[Block]:
         if selection.id:
             raise InputError(f"{self.path} holds image files, which are named by their paths. Leave out --id.")
         rows = max(1, BLOCK_BYTES // (3 * selection.image_size**2))
-        for start in range(0, len(self._files), rows):
+        for start in range(0, len(self.image_paths), rows):
             part = slice(start, start + rows)
-            files = self._files[part]
+            files = self.image_paths[part]
             if selection.decode:
-                images = np.stack([read_image(file, selection.image_size) for file in files])
+                images = np.stack([read_image(file, selection.image_size, lambda: self._white) for file in files])
             else:
                 images = np.empty((len(files), 0))
             labels = Names.of(self._classes[part]) if self.label else None
-            yield Block(
-                images, [], labels, [name.as_posix() for name in self._names[part]], list(map(str, files)).__getitem__
-            )
+            yield Block(images, [], labels, self._names[part], list(map(str, files)).__getitem__)

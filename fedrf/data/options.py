@@ -11,6 +11,9 @@ MAX_CLASSES = 5_000
 MAX_CATEGORIES = 1_000
 MAX_PIXELS = 80_000_000
 
+NO_LABEL = "\0"
+"""As ``label``, it names no column, and so keeps any from being guessed."""
+
 BLOCK_BYTES = 8 << 20
 """Readers hand on about this much at a time, whatever the size of a file."""
 
@@ -26,7 +29,8 @@ class ReadOptions(Settings):
         "refuse", "stop at a missing value, or fill in the column's mean", choices=("refuse", "mean")
     )
     decimal: str = setting("auto", "decimal mark of numbers in text", choices=("auto", "point", "comma"))
-    encoding: str = setting("utf-8", "encoding of CSV and TSV files")
+    header: str = setting("auto", "whether a table's first row names its columns", choices=("auto", "yes", "no"))
+    encoding: str = setting("utf-8", "encoding of text files")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -5,12 +5,12 @@ from collections.abc import Collection, Iterator
 from functools import cached_property
 from pathlib import Path
 
-from fedrf.data.discovery import find_files, labels_beside
-from fedrf.data.formats import is_image, open_file
+from fedrf.data.discovery import VAGUE, find_files, labels_beside
+from fedrf.data.formats import is_image, open_file, suffix_of
 from fedrf.data.formats.arrays import ArrayFile
-from fedrf.data.formats.blocks import Block, DataFile, Selection
+from fedrf.data.formats.blocks import Block, DataFile, Selection, are_sparse
 from fedrf.data.options import ReadOptions
-from fedrf.errors import InputError, listing
+from fedrf.errors import InputError, listing, quote
 
 
 def check_columns(
@@ -25,7 +25,7 @@ def check_columns(
     have, want = set(columns), set(wanted)
     lacking = [column for column in wanted if column not in have]
     extra = [column for column in columns if column not in want]
-    if not lacking and not (extra and exact):
+    if (not lacking or (are_sparse(columns) and are_sparse(wanted))) and not (extra and exact):
         return
     if all(column.isdigit() for column in have | want) and len(have) != len(want):
         raise InputError(f"{name} has {len(have):,} columns, but {other} has {len(want):,}.")
@@ -47,7 +47,7 @@ class Reader:
         if self.image_files:
             from fedrf.data.images import ImageFiles  # torchvision takes seconds to import.
 
-            return ImageFiles(self.path, self.files)
+            return ImageFiles.in_folder(self.path, self.files)
         return open_file(self.files[0], self.options)
 
     def shards(self) -> Iterator[DataFile]:
@@ -59,13 +59,26 @@ class Reader:
         """Every row, with the file that it comes from. ``owner`` is who wants these columns, for errors."""
         wanted = None if selection.image_size else [*selection.numbers, *selection.texts]
         for shard in self.shards():
+            if selection.image_size and isinstance(shard, ArrayFile) and shard.is_series:
+                shard.columns = None  # A model of images settles what oblong samples are.
             # An array's columns are known by their places alone, so one too many may have shifted them all.
-            check_columns(shard.path, shard.columns, owner, wanted, exact=isinstance(shard, ArrayFile))
+            by_place = isinstance(shard, ArrayFile) or "no header" in shard.remarks
+            check_columns(shard.path, shard.columns, owner, wanted, exact=by_place)
             for block in shard.blocks(selection):
                 yield shard, block
 
+    def summary(self, wanted: Collection[str] | None = None) -> str:
+        """What is read of the first file, and what is not. A model takes only the columns ``wanted``."""
+        first, taken = self.first, set(wanted or self.first.columns or ())
+        kind = f"{len(taken):,} column{'s' * (len(taken) != 1)}" if first.columns else "images"
+        parts = [kind, *first.remarks, *[f"the label {quote(first.label)} set aside"] * bool(first.label)]
+        left_out = [*sorted(first.ignored), *first.unused, *(name for name in first.columns or () if name not in taken)]
+        return ", ".join(parts) + f"; left out {listing(left_out)}" * bool(left_out)
+
     def _all_files(self) -> list[Path]:
-        return [*self.files, *filter(None, map(labels_beside, self.files))]
+        lists = (open_file(file, self.options) for file in self.files if suffix_of(file) in VAGUE)
+        listed = (image for each in lists for image in each.image_paths)
+        return [*self.files, *filter(None, map(labels_beside, self.files)), *listed]
 
     def stamp(self) -> str:
         """Changes whenever a file is written to, and costs no reading."""

@@ -5,12 +5,11 @@ The loop never assumes that rows fit in memory: it reads a bounded number of bat
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset, default_collate
 
 from fedrf.devices import to_device
 
@@ -84,22 +83,6 @@ class TensorRows(Rows):
     def take(self, index: Tensor) -> Batch:
         x = self.x.index_select(0, to_device(index, self.x.device))
         return Batch(x, None if self.y is None else self.y[index], index)
-
-
-class DatasetRows(Rows):
-    """Rows of a map-style torch ``Dataset`` whose items are ``x``, ``(x,)`` or ``(x, y)``."""
-
-    def __init__(self, dataset: Dataset[Any]) -> None:
-        self.dataset: Any = dataset
-
-    def __len__(self) -> int:
-        return len(self.dataset)
-
-    def take(self, index: Tensor) -> Batch:
-        items = default_collate([self.dataset[row] for row in index.tolist()])
-        x, *rest = [items] if isinstance(items, Tensor) else items
-        y = rest[0] if rest else None
-        return Batch(x, y.cpu() if isinstance(y, Tensor) else y, index)
 
 
 class Relabelled(Rows):

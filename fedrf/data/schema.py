@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 
 from fedrf.data.description import Description
-from fedrf.data.formats.blocks import Block, Selection, check_width, refuse_cell
+from fedrf.data.formats.blocks import Block, Selection, are_sparse, check_width, refuse_cell
 from fedrf.data.formats.cells import natural
 from fedrf.data.moments import Moments
 from fedrf.data.options import MAX_CATEGORIES, MAX_CLASSES
 from fedrf.data.reader import check_columns
-from fedrf.errors import InputError, listing, quote
+from fedrf.errors import InputError, gather, listing, quote
 
 # Rows are stored as float32. A column this many deviations from zero, such as a timestamp, is centred first.
 _FAR = 1024
@@ -105,6 +105,9 @@ class Schema:
 
 def merge(descriptions: Mapping[str, Description], image_size: int) -> tuple[Schema, list[str]]:
     """One schema for these clients, and warnings. The columns that most of them have are the right ones."""
+    if all(are_sparse(each.columns) for each in descriptions.values()):
+        every = sorted({name for each in descriptions.values() for name in each.columns or ()}, key=natural)
+        descriptions = {name: each.padded(every) for name, each in descriptions.items()}
     column_sets = {name: frozenset(description.columns or ()) for name, description in descriptions.items()}
     votes = Counter(column_sets.values())
     first = max(column_sets, key=lambda name: votes[column_sets[name]])
@@ -135,9 +138,9 @@ def merge(descriptions: Mapping[str, Description], image_size: int) -> tuple[Sch
     check_width("With one column for each category, the data", schema.shape[0])
     if len(schema.classes) > MAX_CLASSES:
         raise InputError(f"The sources have {len(schema.classes):,} classes, and the limit is {MAX_CLASSES:,}.")
-    notes = _class_notes(classes)
-    for column, values in categories.items():
-        notes += [f"Column {quote(column)}: {listing(group)} are taken as different." for group in _alike(values)[:1]]
+    notes = gather(_class_notes(classes))
+    alike = {column: groups[0] for column, values in categories.items() if (groups := _alike(values))}
+    notes += gather(f"Column {quote(name)}: {listing(group)} are taken as different." for name, group in alike.items())
     return schema, notes
 
 

@@ -72,11 +72,13 @@ def write_store(folder: Path, parts: Iterable[tuple[np.ndarray, np.ndarray]]) ->
             for path in (samples, labels):
                 _shuffle(path, length, max(1, SHUFFLE_BYTES * length // samples.stat().st_size))
     index = {"length": length, "shape": list(x.shape[1:]), "dtype": x.dtype.name}
-    _FORMAT.save(folder / _INDEX, index)
+    files = {name: storage.fingerprint(folder / name) for name in (_SAMPLES, _LABELS)}
+    _FORMAT.save(folder / _INDEX, index | {"files": files})
 
 
 def is_stored(folder: Path) -> bool:
-    return all((folder / name).exists() for name in (_INDEX, _SAMPLES, _LABELS))
+    """Whether the store is there and undamaged."""
+    return storage.all_intact(folder / _INDEX, _FORMAT)
 
 
 class StoredRows(Rows):

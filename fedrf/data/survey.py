@@ -1,21 +1,22 @@
 """The first pass over a client's files: it checks every value, and gathers what the schema is made from."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
 from fedrf.data.description import Description
-from fedrf.data.formats.blocks import LABEL_NAMES, Block, Names, Selection, refuse_cell
-from fedrf.data.formats.cells import is_missing, looks_numeric, mostly_numbers, natural
+from fedrf.data.formats.blocks import LABEL_NAMES, NO_CLIENT, Block, DataFile, Names, Selection, refuse_cell
+from fedrf.data.formats.cells import DATE, QUANTITY, is_missing, looks_numeric, mostly_numbers, natural
 from fedrf.data.moments import Moments, Sample
 from fedrf.data.options import MAX_CATEGORIES, MAX_CLASSES
 from fedrf.data.reader import Reader, check_columns
-from fedrf.errors import InputError, listing, quote
+from fedrf.errors import InputError, gather, listing, quote
 
 _TOTALS = ("total", "totals", "grand total", "sum")
+_MANY_QUANTITIES = 8  # Fewer, such as "36 months" and "60 months", may well be categories.
 _FEW = 20  # Fewer rows than this may all differ, or rise in order, by chance.
 
 
@@ -27,12 +28,14 @@ class Survey:
         labels: Rows by class name, less those without a label.
         label: The column that held them.
         notes: Warnings for the user.
+        summary: What was read and what was left out.
     """
 
     description: Description
     labels: dict[str, int]
     label: str
     notes: list[str]
+    summary: str
 
 
 class _Counts:
@@ -47,6 +50,15 @@ class _Counts:
             if name not in self.counts and is_missing(name):
                 self.places[name] = partial(where, names.first(name))
             self.counts[name] += count
+
+
+def _totals(counts: Mapping[str, int]) -> list[str]:
+    return [name for name, count in counts.items() if count == 1 and name.lower() in _TOTALS]
+
+
+def are_measurements(names: Collection[str], rows: int) -> bool:
+    """Whether the distinct values of so many rows are too many fractions to be classes."""
+    return sum(looks_numeric(name) and "." in name for name in names) >= _FEW and 4 * len(names) > rows
 
 
 class _NumbersAfterAll(Exception):
@@ -86,7 +98,8 @@ class _Pass:
         for shard in self.reader.shards():
             check_columns(shard.path, shard.columns, first.path, self.columns)
             if self.role == "required" and not shard.label:
-                raise InputError(self._no_labels(shard.path, shard.columns))
+                raise InputError(self._no_labels(shard))
+            self.notes += shard.notes
             present |= shard.ignored
             for block in shard.blocks(selection):
                 self._add(block)
@@ -105,22 +118,30 @@ class _Pass:
             empty=[name for name, count in zip(self.numbers, self.moments.present, strict=True) if not count],
             moments=self.moments,
         )
-        return Survey(description, labels, first.label, self.notes)
+        return Survey(description, labels, first.label, gather(self.notes), self.reader.summary())
 
-    def _no_labels(self, path: object, columns: list[str] | None) -> str:
-        start = f"{path} is a source, and needs labels, but"
-        if self.reader.image_files:
-            return f"{start} its images are not in one folder per class."
-        if str(path).lower().endswith(".npy"):
+    def _no_labels(self, shard: DataFile) -> str:
+        start = f"{shard.path} is a source, and needs labels, but"
+        if shard.image_paths:
+            lack = "its images are not in one folder per class" if self.reader.image_files else "its lines have none"
+            return f"{start} {lack}."
+        if shard.path.suffix.lower() == ".npy":
             return f"{start} none are beside it. Save NAME.npy with NAME_labels.npy, or give --label a column's number."
+        if "no header" in shard.remarks:
+            return f"{start} has no header. Give --label a column's number, from 0 to {(shard.others or '0')[-1]}."
         wanted = quote(self.options.label) if self.options.label else listing(LABEL_NAMES)
-        held = f" Its columns are {listing(columns)}." if columns and not columns[-1].isdigit() else ""
-        return f"{start} has no column or array named {wanted}. Name it with --label.{held}"
+        others = shard.others if len(shard.others) <= 40 else [*shard.others[:3], "…", *shard.others[-3:]]
+        held = f" It has {listing(others, 40)}." * bool(others)
+        return f"{start} has no column or array named {wanted}.{held} Name it with --label. {NO_CLIENT}"
 
     def _add(self, block: Block) -> None:
         self.rows += len(block.values)
-        if block.labels is not None and self.role != "unused":
+        if block.labels is not None and self.role == "unused":
             self.labels.add(block.labels, block.where)
+            kept = {name: count for name, count in self.labels.counts.items() if name.lower() in _TOTALS}
+            self.labels.counts = Counter(kept)
+        elif block.labels is not None:
+            self.labels.add(block.labels.as_classes(), block.where)
             if len(self.labels.counts) > MAX_CLASSES:
                 raise InputError(
                     f"{self.reader.path}: {quote(self.reader.first.label)} has more than the limit of {MAX_CLASSES:,} "
@@ -149,7 +170,7 @@ class _Pass:
         if not np.isfinite(fences.high).any():
             return
         tame, cells = Moments.of(np.empty((0, len(self.numbers)))), list[str]()
-        for _, block in self.reader.blocks(selection, owner=self.reader.first.path):
+        for block in (block for shard in self.reader.shards() for block in shard.blocks(selection)):
             wild = fences.wild(block.values)
             tame = tame.merge(Moments.of(np.where(wild, np.nan, block.values)))
             for row, place in np.argwhere(wild)[: 3 - len(cells)]:
@@ -169,6 +190,10 @@ class _Pass:
     def _check_texts(self) -> None:
         self._check_kinds()
         for name, column in self.texts.items():
+            if name not in self.options.categorical:
+                self._check_order(name, [value for value in column.counts if not is_missing(value)])
+            if totals := _totals(column.counts):
+                self.notes.append(f"{self.reader.path}: the row {listing(totals)} looks like a sum, and is used.")
             if len(column.counts) >= max(_FEW, 0.9 * self.rows) and name not in self.options.categorical:
                 raise InputError(
                     f"{self.reader.path}, column {quote(name)}: nearly every row has a text of its own, such as "
@@ -176,6 +201,18 @@ class _Pass:
                 )
             if "" in column.counts:
                 self.notes.append(f"{self.reader.path}: {column.counts['']:,} rows have no category in {quote(name)}.")
+
+    def _check_order(self, name: str, values: list[str]) -> None:
+        """As categories, dates and quantities would lose their order, and a new one would mean nothing."""
+        kinds = (("dates or times", DATE, 1), ("numbers with a unit", QUANTITY, _MANY_QUANTITIES))
+        for kind, pattern, refused_from in kinds:
+            found = [value for value in values if pattern.fullmatch(value)]
+            if 2 * len(found) > len(values):
+                what = f"{self.reader.path}, column {quote(name)}: it holds {kind}, such as {quote(found[0])}"
+                way_out = "Write them as plain numbers, or pass --ignore or --categorical"
+                if len(found) >= refused_from:
+                    raise InputError(f"{what}. {way_out}.")
+                self.notes.append(f"{what}, which are read as categories. {way_out}.")
 
     def _check_numbers(self) -> None:
         filled = self.rows - self.moments.present
@@ -198,6 +235,8 @@ class _Pass:
         gaps = [name for name in self.labels.places if not words or name.lower() in ("", "nan", "?", "n/a", "#n/a")]
         labels = {name: count for name, count in counts.items() if name not in gaps}
         if self.role != "required":
+            if totals := _totals(labels):
+                self.notes.append(f"{self.reader.path}: the row {listing(totals)} looks like a sum, and is used.")
             return labels
         if not labels:
             raise InputError(f"{self.reader.path} is a source, and needs labels, but {quote(label)} is empty.")
@@ -210,10 +249,9 @@ class _Pass:
             refuse_cell(place, label, problem, way_out)
         if gaps:
             self.notes.append(f"{self.reader.path}: left out {self.rows - sum(labels.values()):,} rows with no label.")
-        if totals := [name for name, count in labels.items() if count == 1 and name.lower() in _TOTALS]:
+        if totals := _totals(labels):
             raise InputError(f"{self.reader.path}: the row labelled {listing(totals)} looks like a sum. Remove it.")
-        fractions = sum(looks_numeric(name) and "." in name for name in labels)
-        if (fractions >= _FEW and 4 * len(labels) > self.rows) or len(labels) == self.rows >= 5 * _FEW:
+        if are_measurements(labels, self.rows) or len(labels) == self.rows >= 5 * _FEW:
             raise InputError(
                 f"{self.reader.path}: {quote(label)} holds measurements or ids, such as {listing(labels, 3)}. "
                 "fedrf predicts classes: name their column with --label."

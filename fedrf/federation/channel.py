@@ -9,7 +9,7 @@ import numpy as np
 
 from fedrf.config import Config
 from fedrf.federation.codec import Codec
-from fedrf.federation.messages import TRAFFIC_KINDS, BadMessage, Reply, Request, traffic_of
+from fedrf.federation.messages import TRAFFIC_KINDS, BadMessage, NotFinite, Reply, Request, traffic_of
 
 Exchange = Callable[[Mapping[str, bytes]], Mapping[str, bytes]]
 """An engine: it takes a request for each named client and returns the replies that came in time."""
@@ -38,12 +38,14 @@ class Channel:
     Attributes:
         traffic: Bytes by kind, in both directions, lost messages included.
         silence: For each client, how many requests in a row reached the engine and got no usable reply.
+        diverged: The clients whose last reply held NaN or infinity.
     """
 
     def __init__(self, config: Config, codec: Codec) -> None:
         self.config, self.codec = config, codec
         self.traffic = Counter(dict.fromkeys(TRAFFIC_KINDS, 0))
         self.silence: Counter[str] = Counter()
+        self.diverged: set[str] = set()
 
     def ask(self, exchange: Exchange, requests: Mapping[str, Request], *, resend: bool = False) -> dict[str, Reply]:
         """The usable replies, in the order of their senders' names.
@@ -73,6 +75,7 @@ class Channel:
         return replies
 
     def _read(self, name: str, data: bytes | None, serial: int) -> Reply | None:
+        self.diverged.discard(name)
         if data is None:
             if not self.silence[name]:
                 logger.warning("%s did not answer; going on with those who did.", name)
@@ -83,6 +86,8 @@ class Channel:
                 raise BadMessage(f"it answers exchange {reply.serial}, and this is exchange {serial}")
         except BadMessage as error:
             self.traffic["other"] += len(data)
+            if isinstance(error, NotFinite):
+                self.diverged.add(name)
             logger.warning("Dropped a message from %s: %s.", name, error)
             return None
         return reply

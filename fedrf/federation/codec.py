@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from fedrf import storage
-from fedrf.federation.messages import BadMessage, Message, Reply, Request, part_of, tensors_of
+from fedrf.federation.messages import BadMessage, Message, NotFinite, Reply, Request, part_of, tensors_of
 from fedrf.federation.method import Method
 from fedrf.federation.sketches import num_groups, random_features
 from fedrf.federation.task import Task
@@ -98,6 +98,11 @@ def _check_header(header: dict[str, Any], expected: set[str]) -> None:
         raise BadMessage("its header is malformed")
 
 
+def _numbers(value: Tensor) -> np.ndarray:
+    """NumPy's tests are several times faster than torch's, but it knows no bfloat16."""
+    return (value.float() if value.dtype == torch.bfloat16 else value).numpy()
+
+
 def _check_tensors(tensors: dict[str, Tensor], spec: Mapping[str, Tensor]) -> None:
     for name, value in sorted(tensors.items()):
         if name not in spec:
@@ -106,9 +111,11 @@ def _check_tensors(tensors: dict[str, Tensor], spec: Mapping[str, Tensor]) -> No
             raise BadMessage(f"{name} has shape {tuple(value.shape)}, not {tuple(spec[name].shape)}")
         if value.dtype != spec[name].dtype:
             raise BadMessage(f"{name} has dtype {value.dtype}, not {spec[name].dtype}")
-        # NumPy's test is several times faster than torch's, but it knows no bfloat16.
-        if not np.isfinite((value.float() if value.dtype == torch.bfloat16 else value).numpy()).all():
-            raise BadMessage(f"{name} holds NaN or infinity")
+        if not (finite := np.isfinite(_numbers(value))).all():
+            # A model's constants, such as a mask of -inf, may be what they always were.
+            known = spec[name].cpu() if part_of(name) == "extractor" else torch.zeros_like(value)
+            if not np.array_equal(_numbers(value)[~finite], _numbers(known)[~finite], equal_nan=True):
+                raise NotFinite(f"{name} holds NaN or infinity")
         if name in ("rows", "counts", "tally", "mix") and bool((value < 0).any()):
             raise BadMessage(f"{name} is negative")
     if ("sketch" in tensors) != ("counts" in tensors):

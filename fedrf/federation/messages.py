@@ -42,6 +42,10 @@ class BadMessage(ValueError):
     """A message that must not be used."""
 
 
+class NotFinite(BadMessage):
+    """One with NaN or infinity, as from a client whose training has diverged."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Message:
     """What requests and replies have in common.

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fedrf.errors import MissingClients
+from fedrf.errors import InputError, MissingClients
 from fedrf.federation.channel import Channel, Exchange, ask_until
 from fedrf.federation.codec import Codec
 from fedrf.federation.messages import Action, Reply, Request, Sketches
@@ -95,6 +95,8 @@ class Server:
                 **(peer._asdict() if peer else {}),
             )
         replies = self.channel.ask(self._exchange, requests, resend=not trains)
+        if self.channel.diverged.issuperset(self.task.sources):
+            raise self._diverged()
         self._receive(replies)
         return replies
 
@@ -114,7 +116,15 @@ class Server:
             raise self._missing(self.task.target not in replies)
         return replies
 
-    def _missing(self, is_target: bool) -> MissingClients:
+    def _diverged(self) -> InputError:
+        return InputError(
+            f"Training diverged to NaN or infinity after {self.round} rounds. Start again with a smaller learning rate "
+            f"than {self.config.learning_rate:g}."
+        )
+
+    def _missing(self, is_target: bool) -> Exception:
+        if is_target and self.task.target in self.channel.diverged:
+            return self._diverged()
         who = f"The target {self.task.target!r} gave no" if is_target else "No source gave a"
         return MissingClients(
             f"{who} usable answer to {PATIENCE} requests in a row, after {self.round} of {self.method.rounds} rounds. "
@@ -158,6 +168,7 @@ class Server:
         """Make ``mean`` the new version of a part, which every client gets with its next request."""
         if silent := SILENT_VOTE * len(set(asked).difference(heard)):
             last = {key: value for key, value in self.model.weights([part]).items() if value.is_floating_point()}
+            last = {key: value for key, value in last.items() if not value.equal(mean[key])}  # -inf would give NaN.
             mean |= {key: mean[key].lerp(value, silent / (silent + len(heard))) for key, value in last.items()}
         self.model.load_state_dict(mean, strict=False)
         self.merged |= {name: self.merged.get(name, {}) | {part: self.versions[part]} for name in heard}

@@ -1,11 +1,13 @@
 """A client's network: frozen backbone → scaler → extractor → unit-norm features → classifier."""
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedrf.config import Config
 from fedrf.model.backbones import Backbone, build_backbone
@@ -13,6 +15,48 @@ from fedrf.model.scaling import WIDE, Scaler
 
 PARTS = ("scaler", "extractor", "projection", "classifier")  # What can be sent. The frozen backbone never is.
 LOGIT_SCALE = 8.0  # Unit-norm features would otherwise need large weights for confident predictions.
+
+
+def _frozen_layers(network: nn.Module) -> list[nn.Module]:
+    """The layers inside any part whose parameters are all frozen."""
+    parts = (part for part in network.modules() if {each.requires_grad for each in part.parameters()} == {False})
+    return [layer for part in parts for layer in part.modules()]
+
+
+class Flatten(nn.Flatten):
+    """Hands on float32, whatever the network before it computes in."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input).float()
+
+
+class Cast(nn.Module):
+    """Gives real numbers the dtype of the user's network. Whole numbers, such as tokens, stay as they are."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.dtype = dtype
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.to(self.dtype) if x.is_floating_point() else x
+
+
+class Extractor(nn.Sequential):
+    """Its frozen layers never leave evaluation mode."""
+
+    def train(self, mode: bool = True) -> "Extractor":
+        super().train(mode)
+        for layer in _frozen_layers(self) if mode else ():
+            layer.training = False
+        return self
+
+
+@contextmanager
+def trying_extractor(samples: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, TypeError, AttributeError, IndexError) as error:
+        raise ValueError(f"The extractor must turn {samples} into one tensor of features, but: {error}") from error
 
 
 class Model(nn.Module):
@@ -30,10 +74,10 @@ class Model(nn.Module):
         with torch.no_grad():
             sample = sample if self.frozen is None else self.frozen(sample)
             width = (sample if backbone.trained is None else backbone.trained.eval()(sample)).flatten(1).shape[1]
-        self.scaler = Scaler(width) if backbone.trained is None else backbone.jitter or nn.Identity()
+        self.scaler: nn.Module = Scaler(width) if backbone.trained is None else backbone.jitter or nn.Identity()
         self.from_scratch = self.frozen is None and (backbone.trained is not None or width < WIDE)
         if backbone.trained is not None:
-            self.extractor = nn.Sequential(backbone.trained, nn.Flatten(), nn.Linear(width, config.feature_dim))
+            self.extractor: nn.Sequential = Extractor(backbone.trained, Flatten(), nn.Linear(width, config.feature_dim))
         elif width >= WIDE:
             self.extractor = nn.Sequential(nn.Linear(width, config.feature_dim))
         else:
@@ -99,7 +143,7 @@ def build_model(
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.seed)
         if extractor is not None:
-            backbone = Backbone(None, copy.deepcopy(extractor).cpu())
+            backbone = Backbone(None, _own_copy(extractor))
         elif len(shape) == 1:
             backbone = Backbone(None, None)
         elif len(shape) == 3 and shape[0] == 3:
@@ -108,5 +152,20 @@ def build_model(
             raise ValueError(f"Samples must be rows (columns,) or images (3, height, width), not {tuple(shape)}.")
         # A sample only serves to learn the network's width. One that starts with an embedding needs whole numbers.
         first = next((each for each in (extractor or nn.Identity()).modules() if list(each.parameters(False))), None)
-        dtype = torch.int64 if isinstance(first, nn.Embedding | nn.EmbeddingBag) else torch.float32
-        return Model(torch.zeros(2, *shape, dtype=dtype), num_classes, config, backbone, projection).eval()
+        weights = (each for each in (backbone.trained or nn.Identity()).parameters() if each.is_floating_point())
+        real = next(weights, torch.empty(0, dtype=torch.float32)).dtype
+        dtype = torch.int64 if isinstance(first, nn.Embedding | nn.EmbeddingBag) else real
+        with nullcontext() if extractor is None else trying_extractor(f"samples of shape {tuple(shape)}"):
+            model = Model(torch.zeros(2, *shape, dtype=dtype), num_classes, config, backbone, projection)
+        if extractor is not None:
+            model.scaler = Cast(real)
+        return model.eval()
+
+
+def _own_copy(extractor: nn.Module) -> nn.Module:
+    own = copy.deepcopy(extractor).cpu()
+    for layer in _frozen_layers(own):
+        if isinstance(layer, _BatchNorm):
+            layer.track_running_stats = False  # It still uses its statistics, but nothing resets them.
+    # Adam's squared gradients vanish in float16.
+    return own.float() if any(each.dtype == torch.float16 for each in own.parameters()) else own

@@ -36,8 +36,11 @@ def facts_of(result: dict[str, Any]) -> dict[str, str]:
         "Run": f"{result['method']} to {result['target']}, {result['rounds']:,} rounds, back end {result['backend']}",
         "Data": f"{sum(result['rows'].values()):,} training rows at {len(result['rows']):,} clients, "
         f"{len(result['classes']):,} classes, {_input_text(result)}",
-        "Target accuracy": _scores_text(scores) if scores else "unknown: the target has no labels to score",
     }
+    if read := result["input"].get("read"):
+        facts["Read at the target"] = read
+    why = "the target's labels match no class" if result.get("target_labelled") else "the target has no labels to score"
+    facts["Target accuracy"] = _scores_text(scores) if scores else f"unknown: {why}"
     settings = result["settings"]
     if (drawn := result["rounds"] * settings["local_steps"] * settings["batch_size"]) < max(result["rows"].values()):
         facts["Rows used"] = f"at most {drawn:,} of each client's; for more, raise --batch-size or --local-steps"

@@ -21,7 +21,7 @@ from fedrf.config import Config
 from fedrf.data.options import ReadOptions
 from fedrf.devices import choose_device
 from fedrf.engines.local import LocalEngine
-from fedrf.errors import InputError, MissingClients, check_target, explain, listing
+from fedrf.errors import InputError, MissingClients, check_target, explain, listing, reading
 from fedrf.federation.server import Phase, Server
 from fedrf.federation.task import Task
 from fedrf.methods import method_of
@@ -82,24 +82,24 @@ def run(job: Job, engine: Engine | None = None) -> dict[str, Any] | None:
         sites = Handshake(engine)
         if saved is None:
             sites.reach(names, target, config)
-        else:
-            _check_clients(saved["names"], names)
-            config.check_unchanged(saved["settings"], settings)
-            engine.load_state_dict(saved["sites"])
-            sites.agreed, sites.notes = saved["agreed"], saved["notes"]
-        server = Server(Task(**sites.agreed["task"]), method_of(config))
-        if saved is None:
+            server = Server(Task(**sites.agreed["task"]), method_of(config))
             server.channel.traffic.update(sites.traffic)
-            for name in (folder.RESULT, folder.REPORT, folder.MODEL, folder.METRICS):
-                (out / name).unlink(missing_ok=True)
+            folder.restart(out)
         else:
-            server.load_state_dict(saved["server"])
+            with reading(out / folder.CHECKPOINT, "a fedrf checkpoint", (LookupError, TypeError, AttributeError)):
+                _check_clients(saved["names"], names)
+                config.check_unchanged(saved["settings"], settings)
+                engine.load_state_dict(saved["sites"])
+                sites.agreed, sites.notes = saved["agreed"], saved["notes"]
+                server = Server(Task(**sites.agreed["task"]), method_of(config))
+                server.load_state_dict(saved["server"])
         sites.traffic = server.channel.traffic
 
         def save() -> None:
             state = {"names": names, "settings": settings, "agreed": sites.agreed, "notes": sites.notes}
             state |= {"server": server.state_dict(), "sites": engine.state_dict()}
             folder.CHECKPOINT_FORMAT.save(out / folder.CHECKPOINT, state)
+            folder.clear_results(out)
 
         try:
             for _ in _checkpoints(server, sites, job):

@@ -14,6 +14,7 @@ from fedrf.errors import InputError
 
 MODEL, RESULT, REPORT, METRICS = "model.safetensors", "result.json", "report.html", "metrics.jsonl"
 CHECKPOINT, CACHE, _LOCK = "checkpoint.safetensors", ".fedrf-cache", ".lock"
+_RESTARTED = ".restarted"  # The checkpoint of the run before is gone, and the new run has none yet.
 SITE, SITE_LOCK = "site.safetensors", ".site.lock"  # A Flower node keeps its state here between messages.
 
 
@@ -37,6 +38,7 @@ def claim(out: Path, *, resume: bool, overwrite: bool) -> Iterator[dict[str, Any
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file. Give --out a folder.")
     resumes = resume and (out / CHECKPOINT).exists()
+    overwrite = overwrite or (resume and (out / _RESTARTED).exists())
     # Hidden files are all that a run leaves if it ends before its first checkpoint.
     if out.exists() and any(not path.name.startswith(".") for path in out.iterdir()) and not (resumes or overwrite):
         if (out / CHECKPOINT).exists():
@@ -61,6 +63,20 @@ def claim(out: Path, *, resume: bool, overwrite: bool) -> Iterator[dict[str, Any
             with suppress(OSError):
                 (out / _LOCK).unlink(missing_ok=True)
                 out.rmdir()
+
+
+def restart(out: Path) -> None:
+    """Make way for a new run's checkpoint. An earlier run's model stays until a new one takes its place."""
+    if any(not path.name.startswith(".") for path in out.iterdir()):
+        (out / _RESTARTED).touch()
+    (out / CHECKPOINT).unlink(missing_ok=True)
+
+
+def clear_results(out: Path) -> None:
+    """Once a run that replaces another has a checkpoint, the other's result must not mark it as finished."""
+    if (out / _RESTARTED).exists():
+        for name in (RESULT, REPORT, METRICS, _RESTARTED):
+            (out / name).unlink(missing_ok=True)
 
 
 def metric_lines(records: Iterable[dict[str, Any]]) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 from fedrf.config import Config
 from fedrf.data.description import Description
 from fedrf.data.schema import merge
-from fedrf.errors import InputError, MissingClients, listing, reading
+from fedrf.errors import InputError, MissingClients, gather, listing, reading
 from fedrf.federation.channel import Exchange, ask_until
 from fedrf.federation.task import Task
 from fedrf.model.backbones import image_size
@@ -57,10 +57,12 @@ class Handshake:
         sources = tuple(name for name in descriptions if name != target)
         task = Task(shape=schema.shape, num_classes=len(schema.classes), sources=sources, target=target)
         self.agreed = {"task": asdict(task), "config": asdict(config), "schema": schema.state()}
+        notes = []
         for name, reply in self._prepare(list(descriptions), target).items():
             with reading(f"The message from {name}", "a list of warnings"):
-                for note in reply["notes"]:
-                    self.note(str(note))
+                notes += map(str, reply["notes"])
+        for note in gather(notes):
+            self.note(note)
 
     def _prepare(self, names: Sequence[str], needed: str | None) -> dict[str, dict[str, Any]]:
         self._count_as_scaling(len(names) * self.agreed["schema"]["moments"].nbytes)

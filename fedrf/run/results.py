@@ -9,6 +9,7 @@ from typing import Any
 import fedrf_kernels as fk
 from fedrf import storage
 from fedrf.data.client_data import ClientData
+from fedrf.data.formats.cells import class_name
 from fedrf.data.rows import Relabelled
 from fedrf.data.schema import Schema, shifted
 from fedrf.data.store import StoredRows
@@ -31,7 +32,7 @@ def _score(
     labels = dict(data.survey.labels)
     if "-1" not in schema.classes:
         labels.pop("-1", None)  # scikit-learn's mark for a row without a label.
-    classes = set(schema.classes)
+    classes = set(map(class_name, schema.classes))
     foreign = {name: count for name, count in labels.items() if name not in classes}
     if len(foreign) == len(labels):
         note = f"The target is not scored: its labels ({listing(labels)}) match none of {listing(schema.classes)}."
@@ -57,7 +58,8 @@ def write_results(
     scores, notes = _score(client, data, schema, rows)
     for note in notes:
         logger.warning("%s", note)
-    history = findings["history"]
+    history, told = findings["history"], findings["warnings"]
+    untold = [note for note in data.notes(schema) if not any(note in each for each in told)]
     result = {
         "format_version": folder.RESULT_FORMAT.version,
         "method": client.config.method,
@@ -65,13 +67,15 @@ def write_results(
         "target": client.name,
         "target_accuracy": scores and scores["accuracy"],
         **{key: value for key, value in findings.items() if key != "history"},
-        "warnings": list(dict.fromkeys([*findings["warnings"], *data.notes(schema), *notes])),
+        "warnings": list(dict.fromkeys([*told, *untold, *notes])),
         "target_scores": scores,
+        "target_labelled": bool(scores or notes),
         "classes": schema.classes,
         "input": {
             "shape": list(schema.shape),
             "numbers": len(schema.numbers),
             "categories": {name: len(values) for name, values in schema.categories.items()},
+            "read": data.survey.summary,
         },
         "settings": asdict(client.config) | asdict(data.reader.options),
     }

@@ -64,8 +64,9 @@ class Site:
             logger.error("%s", explain(error))
             return control.encode(error=f"{self.name} cannot go on. The cause is in its own log.")
 
-    def _open(self, source: bool) -> ClientData:
-        return ClientData(self.path, self.options, self.cache or self.out / CACHE, source=source)
+    def _open(self, source: bool, categorical: tuple[str, ...] = ()) -> ClientData:
+        options = replace(self.options, categorical=self.options.categorical + categorical)
+        return ClientData(self.path, options, self.cache or self.out / CACHE, source=source)
 
     def _describe(self, source: bool) -> bytes:
         if not (source or self.overwrite) and (self.out / MODEL).exists():
@@ -85,7 +86,13 @@ class Site:
     def _build(self, agreed: dict[str, Any], digest: str | None = None) -> None:
         task, config = Task(**agreed["task"]), Config(**agreed["config"])
         self._agreed, self._schema = agreed, Schema.from_state(agreed["schema"])
-        self._data = self._open(self.name != task.target)
+        try:
+            self._data = self._open(self.name != task.target)
+        except InputError:
+            # A run that began with dates or the like as categories goes on with them.
+            if digest is None or not self._schema.categories:
+                raise
+            self._data = self._open(self.name != task.target, tuple(self._schema.categories))
         if digest not in (None, self._data.digest):
             raise InputError(f"Cannot resume: the data of {self.name} ({self.path}) has changed since the checkpoint.")
         self._rows = self._data.rows(self._schema)

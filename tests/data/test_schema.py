@@ -106,13 +106,13 @@ def test_a_damaged_description_is_not_used(tmp_path, damage):
 
 
 def test_clients_are_named_after_their_files_and_folders(tmp_path):
-    for name in ("a.v2.csv.gz", "b.npy", "b_labels.npy", "README.md", "run.toml", "d.xlsx", "c/0.csv"):
+    for name in ("a.v2.csv.gz", "b.npy", "b_labels.npy", "README.md", "run.toml", "d.docx", "c/0.csv"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
     clients, notes = find_clients(tmp_path)
     assert list(clients) == ["a.v2", "b", "c"]
     assert len(notes) == 1
-    assert 'left out "d.xlsx"' in notes[0]
+    assert 'left out "d.docx"' in notes[0]
     (tmp_path / "c.csv").touch()
     with pytest.raises(InputError, match='both the client "c"'):
         find_clients(tmp_path)

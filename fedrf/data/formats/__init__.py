@@ -9,15 +9,26 @@ from fedrf.data.options import ReadOptions
 if TYPE_CHECKING:
     from fedrf.data.formats.blocks import DataFile
 
-_TEXT = [kind + packing for kind in (".csv", ".tsv", ".tab") for packing in ("", ".gz", ".bz2", ".zst")]
 
-# A format's name in messages, its suffixes, and its reader: a ``DataFile`` that is made from a path and ReadOptions.
+def _packed(*suffixes: str) -> list[str]:
+    return [suffix + packing for suffix in suffixes for packing in ("", *PACKINGS)]
+
+
+PACKINGS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
+# A format's name in messages, its suffixes, and its reader: it makes a ``DataFile`` from a path and ReadOptions.
 FORMATS = [
-    ("CSV, TSV", _TEXT, "delimited:DelimitedFile"),
+    ("CSV, TSV", _packed(".csv", ".tsv", ".tab"), "delimited:DelimitedFile"),
+    (".txt, .data", _packed(".txt", ".data", ".dat"), "text:any_text"),
+    ("ARFF", _packed(".arff"), "text:ArffFile"),
+    ("libsvm", _packed(".libsvm", ".svm", ".svmlight"), "text:LibsvmFile"),
+    ("Excel", [".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"], "excel:ExcelFile"),
     ("Parquet", [".parquet", ".pq"], "parquet:ParquetFile"),
+    ("Arrow", [".arrow", ".feather"], "parquet:ArrowFile"),
     (".npy", [".npy"], "containers:NpyFile"),
     (".npz", [".npz"], "containers:NpzFile"),
-    (".mat", [".mat"], "containers:MatFile"),
+    (".mat", [".mat"], "containers:mat_file"),
+    ("HDF5, AnnData", [".h5", ".hdf5", ".h5ad"], "hdf5:Hdf5File"),
+    (".pt", [".pt", ".pth"], "containers:TorchFile"),
     ("safetensors", [".safetensors"], "containers:SafetensorsFile"),
 ]
 READERS = {suffix: reader for _, suffixes, reader in FORMATS for suffix in suffixes}

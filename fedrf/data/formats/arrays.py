@@ -2,16 +2,18 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from itertools import repeat
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fedrf.data.discovery import SAMPLE_NAMES
 from fedrf.data.formats.blocks import (
     LABEL_NAMES,
+    NO_CLIENT,
     Block,
     DataFile,
     Names,
@@ -24,17 +26,28 @@ from fedrf.data.formats.blocks import (
     unusable,
 )
 from fedrf.data.formats.cells import value_name
-from fedrf.data.options import BLOCK_BYTES, MAX_PIXELS, ReadOptions
+from fedrf.data.options import BLOCK_BYTES, MAX_COLUMNS, MAX_PIXELS, ReadOptions
 from fedrf.errors import InputError, listing, quote, reading
 
 _CHANNELS = (1, 3, 4)
+_OBLONG = 1.5  # From this ratio of its sides, the middle square of a sample would miss a third of it.
+
+
+def slices(array: Any, length: int, rows: int) -> Iterator[Any]:
+    return (array[start : min(start + rows, length)] for start in range(0, length, rows))
+
+
+def white_for(brightest: float) -> int:
+    """A 16-bit file may come from a camera with 8, 10, 12 or 14, and does not say so."""
+    return next((2**bits - 1 for bits in (8, 10, 12, 14) if brightest <= 2**bits - 0.99), 65535)
 
 
 class Array(NamedTuple):
-    """An array on the disk. ``chunks(rows)`` reads it along its first axis."""
+    """An array on the disk. ``chunks(rows)`` reads it along its first axis. Few name their ``columns``."""
 
     shape: tuple[int, ...]
     chunks: Callable[[int], Iterator[np.ndarray]]
+    columns: Sequence[str] = ()
 
 
 class ArrayFile(DataFile):
@@ -45,18 +58,29 @@ class ArrayFile(DataFile):
         with reading(path, self._kind):
             self._arrays = self.arrays(path)
         self.label = find_label(path, list(self._arrays), options)
-        self._samples = self._find_samples()
+        samples = self._find_samples()
+        self._samples = self._samples_first(self._arrays[samples])
+        self.others = [name for name in self._arrays if name not in (samples, self.label, *options.ignore)]
+        self.unused = self.others
         self._count, *shape = self._samples.shape
         if 0 in shape:
             raise InputError(f"{path}: samples of shape {tuple(shape)} hold no values.")
         self.ignored = set(options.ignore) & set(self._arrays)
         self.columns = None
-        if sum(length > 1 for length in shape) <= 1:
-            check_width(path, math.prod(shape))
-            names = [str(place) for place in range(math.prod(shape))]
+        sides = sorted(length for length in shape if length > 1)
+        self.is_series = self._is_series(sides)
+        if len(sides) <= 1 or self.is_series:
+            if math.prod(shape) > 2 * MAX_COLUMNS:  # No label or --ignore will bring it within the limit.
+                check_width(path, math.prod(shape))
+            names = self._samples.columns or [str(place) for place in range(math.prod(shape))]
+            if twice := [name for name, count in Counter(names).items() if count > 1 and name not in options.ignore]:
+                raise InputError(f"{path} has more than one column named {listing(twice)}. Rename them.")
+            self._places = {name: place for place, name in enumerate(names)}
             self.label = self.label or (options.label if options.label in names else "")
             self.ignored |= set(options.ignore) & set(names)
             self.columns = [name for name in names if name != self.label and name not in self.ignored]
+            check_width(path, len(self.columns))
+            self.remarks = [f"each sample of shape {tuple(shape)} taken as one row"] * self.is_series
         elif len(shape) > 3 or (len(shape) == 3 and shape[0] not in _CHANNELS and shape[2] not in _CHANNELS):
             raise InputError(
                 f"{path}: samples of shape {tuple(shape)} are neither rows of numbers nor images with 1, 3 or 4 "
@@ -64,12 +88,41 @@ class ArrayFile(DataFile):
             )
         elif math.prod(sorted(shape)[-2:]) > MAX_PIXELS:
             raise InputError(f"{path}: images of shape {tuple(shape)} are over the limit of {MAX_PIXELS:,} pixels.")
+        elif sides[-1] != sides[-2]:
+            self.notes = [
+                f"{path}: samples of shape {tuple(shape)} are taken as images, and cut to their middle square. "
+                "If they are not images, save them as (n, columns)."
+            ]
 
     @abstractmethod
     def arrays(self, path: Path) -> dict[str, Array]:
         """The file's arrays by name. Their values are not read yet."""
 
-    def _find_samples(self) -> Array:
+    def _is_series(self, sides: list[int]) -> bool:
+        """Oblong samples without colours are signals or tables, unless they are bytes and as large as a picture."""
+        if len(sides) != 2 or sides[1] < _OBLONG * sides[0]:
+            return False
+        with reading(self.path, self._kind):
+            return sides[0] < 16 or next(self._samples.chunks(1), np.empty(0)).dtype.kind != "u"
+
+    def _samples_first(self, array: Array) -> Array:
+        """MATLAB's users put the samples last, as in SVHN's (32, 32, 3, n). Such an array is read whole."""
+        shape, labels = array.shape, self._arrays.get(self.label)
+        if len(shape) not in (3, 4):
+            return array
+        if labels is not None:
+            last = shape[-1] in labels.shape and shape[0] not in labels.shape
+            last |= shape[-1] in labels.shape and shape[2] in _CHANNELS and not {*shape[1::2]} & {*_CHANNELS}
+        else:
+            last = len(shape) == 4 and shape[2] in _CHANNELS and not {*shape[1::2]} & {*_CHANNELS}
+        if not last:
+            return array
+        return Array(
+            (shape[-1], *shape[:-1]),
+            lambda rows: slices(np.moveaxis(next(array.chunks(shape[0])), -1, 0), shape[-1], rows),
+        )
+
+    def _find_samples(self) -> str:
         taken = {self.label, *LABEL_NAMES, *self._options.ignore}
         others = {name: array for name, array in self._arrays.items() if name not in taken}
         named = [name for name, array in others.items() if name.lower() in SAMPLE_NAMES and array.shape]
@@ -79,8 +132,8 @@ class ArrayFile(DataFile):
             raise InputError(f"{self.path}: any of {listing(found)} could hold the samples. --ignore the others.")
         if not found:
             held = listing(self._arrays) or "nothing"
-            raise InputError(f"{self.path} has no matrix of samples, one a row: it holds {held}.")
-        return others[found[0]]
+            raise InputError(f"{self.path} has no matrix of samples, one a row: it holds {held}. {NO_CLIENT}")
+        return found[0]
 
     def _per_row(self, name: str, rows: int) -> Iterator[np.ndarray]:
         """An array with one value for each sample, however it is laid out."""
@@ -108,7 +161,7 @@ class ArrayFile(DataFile):
             raise InputError(f"{self.path} has no array {quote(selection.id)}. It has {listing(self._arrays)}.")
         size = max(math.prod(self._samples.shape[1:]), selection.image_size**2)
         rows = max(1, min(65536, BLOCK_BYTES // (8 * size)))
-        numbers = np.array(selection.numbers, dtype=np.int64)
+        numbers = np.array([self._places[name] for name in selection.numbers], dtype=np.int64)
         with reading(self.path, self._kind):
             white = self._white(rows) if self.columns is None and selection.decode else 0
             labels = self._per_row(self.label, rows) if self.label in self._arrays else repeat(None)
@@ -127,8 +180,8 @@ class ArrayFile(DataFile):
                     values = fit_arrays(chunk, white, selection.image_size)
                 else:
                     chunk = chunk.reshape(len(chunk), -1)
-                    label = chunk[:, int(self.label)] if self.label and label is None else label
-                    texts = [Names.of(chunk[:, int(name)]) for name in selection.texts]
+                    label = chunk[:, self._places[self.label]] if self.label and label is None else label
+                    texts = [Names.of(chunk[:, self._places[name]]) for name in selection.texts]
                     if not self._options.fills:
                         refuse_gaps(selection.texts, texts, where)
                     values = self._numbers(chunk, numbers, where)
@@ -142,7 +195,11 @@ class ArrayFile(DataFile):
             return values
         if not self._options.fills:
             row, place = divmod(int(bad.argmax()), len(columns))
-            refuse_cell(where(row), str(columns[place]), number_problem(values[row, place]))
+            refuse_cell(
+                where(row),
+                str((self._samples.columns or range(chunk.shape[1]))[columns[place]]),
+                number_problem(values[row, place]),
+            )
         return np.where(bad, np.nan, values)
 
     def _chunks(self, rows: int) -> Iterator[np.ndarray]:
@@ -166,4 +223,4 @@ class ArrayFile(DataFile):
                     f"{chunk[bad][0]}. Images run from 0 to 1 or from 0 to 255; save other samples as (n, columns)."
                 )
             highest = max(highest, float(chunk.max()))
-        return 1 if highest <= 1.01 else 255 if highest <= 255.01 else 65535
+        return 1 if highest <= 1.01 else white_for(highest)

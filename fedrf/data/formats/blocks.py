@@ -1,18 +1,19 @@
 """What the reader of every format hands on."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 import numpy as np
 import pyarrow as pa
 
-from fedrf.data.formats.cells import value_name
+from fedrf.data.formats.cells import class_name, value_name
 from fedrf.data.options import MAX_COLUMNS, ReadOptions
 from fedrf.errors import InputError, listing, quote
 
 LABEL_NAMES = ("label", "labels", "class", "target", "y")
+NO_CLIENT = "If it is no client, move it away or choose the others with --clients."
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -32,6 +33,11 @@ class Names(NamedTuple):
         places: dict[str, int] = {}
         merged = np.array([places.setdefault(value_name(value), len(places)) for value in found], dtype=np.int64)
         return cls(list(places), merged[codes])
+
+    def as_classes(self) -> "Names":
+        places: dict[str, int] = {}
+        merged = np.array([places.setdefault(class_name(name), len(places)) for name in self.distinct], dtype=np.int64)
+        return Names(list(places), merged[self.codes])
 
     def look_up(self, numbers: dict[str, int], default: int) -> np.ndarray:
         return np.array([numbers.get(name, default) for name in self.distinct], dtype=np.int64)[self.codes]
@@ -75,12 +81,22 @@ class DataFile(ABC):
         columns: Its columns, less the label and those ignored; None if it holds images.
         label: The name of its label column, or "" without one.
         ignored: The names in ``--ignore`` that it has.
+        unused: Whatever else it has that is not read, such as a row index.
+        others: The columns or arrays that ``--label`` could name.
+        remarks: How it was understood, in a few words each, where that is not plain.
+        notes: Warnings about it.
+        image_paths: The image files that it stands for, if it does. Its rows are then named by their paths.
     """
 
     path: Path
     columns: list[str] | None
     label: str
     ignored: set[str]
+    unused: Sequence[str] = ()
+    others: Sequence[str] = ()
+    remarks: Sequence[str] = ()
+    notes: Sequence[str] = ()
+    image_paths: Sequence[Path] = ()
 
     def text_columns(self) -> set[str]:
         """The columns whose first rows do not look like numbers."""
@@ -99,6 +115,11 @@ def find_label(path: Path, names: Sequence[str], options: ReadOptions) -> str:
     if len(found) > 1:
         raise InputError(f"{path}: any of {listing(found)} could hold the labels. Name one with --label.")
     return found[0] if found else ""
+
+
+def are_sparse(columns: Iterable[str] | None) -> bool:
+    """Whether these are libsvm's columns, of which a file shows only those up to its last that is not 0."""
+    return bool(columns) and all(name.endswith(":") and name[:-1].isdigit() for name in columns or ())
 
 
 def check_width(path: Path | str, width: int) -> None:

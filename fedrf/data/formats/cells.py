@@ -17,6 +17,14 @@ _NUMBER_LIKE = re.compile(
     rf"[-+−(<>~$€£¥ ]*[.,]?\d[\d.,{_SPACES}]*{_EXPONENT}[-%)$€£¥ \u00a0]*|[-+]?\d+[.,]\d+\s*[^\W\d]{{1,4}}"
 )
 _WHOLE = re.compile(rf"[+-]?\d+[.,]\d*{_EXPONENT}")
+_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},000")
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+DATE = re.compile(
+    rf"(\w+,? )?(\d{{1,4}}([-/.])\d\d?\3\d{{1,4}}|(19|20)\d\d[-/]\d\d|\d\d?[- ]{_MONTH}[-, ]+\d{{2,4}}"
+    rf"|{_MONTH}[- ](\d\d?,? )?\d{{2,4}}|\d\d?:\d\d)(?!\d)([T :,].*)?",
+    re.IGNORECASE,
+)
+QUANTITY = re.compile(r"[-+]?\d+([.,]\d+)? ?(?!(st|nd|rd|th)$)(°|[^\W\d_])[^\s\d]{0,9}\d?")
 
 
 def _number_pattern(decimal: str, groups: str) -> str:
@@ -38,6 +46,13 @@ def is_missing(cell: str) -> bool:
 
 def looks_numeric(cell: str) -> bool:
     return len(cell) < 400 and _NUMBER_LIKE.fullmatch(cell.strip()) is not None
+
+
+def says_something(cell: str) -> bool:
+    """Whether a cell that is no number still tells of a value, as a code (V57) or a bound (>=90, <LOD) does."""
+    cell = cell.strip()
+    # A spreadsheet's errors, such as #DIV/0!, tell nothing.
+    return not is_missing(cell) and re.search(r"\d|^[<>≤≥]", cell) is not None and not re.fullmatch("#.*[!?]", cell)
 
 
 def mostly_numbers(cells: Iterable[str]) -> bool | None:
@@ -86,10 +101,20 @@ def value_name(value: object) -> str:
     name = tidy(value.decode() if isinstance(value, bytes) else str(value))
     if name.lower() in _TRUTH:
         return name.capitalize()
-    if _WHOLE.fullmatch(name):
+    if _WHOLE.fullmatch(name) and not _THOUSANDS.fullmatch(name):
         number = float(name.replace(",", "."))
         return str(int(number)) if number.is_integer() else name.replace(",", ".")
     return name
+
+
+def class_name(name: str) -> str:
+    """A class that is a number has one name however it is written: 0.50, .5 and 5.0e-1; +1 and 1."""
+    if not re.fullmatch(rf"\+[1-9]\d{{0,14}}|[+-]?\d{{0,9}}\.\d+{_EXPONENT}", name) or abs(float(name)) > 1e15:
+        return name
+    number = float(name)
+    if number.is_integer():
+        return str(int(number))
+    return np.format_float_positional(np.float32(number) if float(np.float32(number)) == number else number)
 
 
 def natural(name: str) -> tuple[float, list[str], str]:

@@ -1,6 +1,7 @@
-"""The arrays in .npy, .npz, .mat and safetensors files, read a few rows at a time."""
+"""The arrays in .npy, .npz, .mat, .pt and safetensors files, read a few rows at a time."""
 
 import math
+import pickle
 import shutil
 import tempfile
 import zipfile
@@ -14,12 +15,10 @@ import numpy as np
 import safetensors
 
 from fedrf.data.discovery import labels_beside
-from fedrf.data.formats.arrays import Array, ArrayFile
+from fedrf.data.formats.arrays import Array, ArrayFile, slices
+from fedrf.data.formats.hdf5 import Hdf5File
+from fedrf.data.options import ReadOptions
 from fedrf.errors import InputError, quote, reading
-
-
-def _slices(array: Any, length: int, rows: int) -> Iterator[Any]:
-    return (array[start : min(start + rows, length)] for start in range(0, length, rows))
 
 
 def _npy_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
@@ -45,7 +44,7 @@ def _npy_array(origin: str, opener: Callable[[], AbstractContextManager[IO[bytes
                     shutil.copyfileobj(stream, copy)
                     copy.flush()
                     mapped = np.memmap(copy, dtype, "r", shape=shape, order="F")
-                    yield from map(np.ascontiguousarray, _slices(mapped, shape[0], rows))
+                    yield from map(np.ascontiguousarray, slices(mapped, shape[0], rows))
                 return
             row_bytes = math.prod(shape[1:]) * dtype.itemsize
             for start in range(0, shape[0], rows):
@@ -80,18 +79,61 @@ class NpzFile(ArrayFile):
         return {name: _npy_array(f"{path}, array {quote(name)},", partial(member, f"{name}.npy")) for name in names}
 
 
+def _as_numpy(tensor: Any) -> np.ndarray:
+    """NumPy has no bfloat16."""
+    tensor = tensor.detach().to_dense()
+    return (tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor.clone()).numpy()
+
+
+class TorchFile(ArrayFile):
+    def arrays(self, path: Path) -> dict[str, Array]:
+        """A tensor, a pair of samples and labels, a list of samples or of such pairs, or a dict."""
+        import torch
+
+        try:
+            content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        except pickle.UnpicklingError:
+            raise InputError(
+                f"{path} is damaged, or holds Python objects, which are not safe to load. "
+                'Save tensors alone, as with torch.save({"x": x, "y": y}, path).'
+            ) from None
+        if isinstance(content, list) and len(content) > 2 and isinstance(content[0], list | tuple):
+            content = tuple(map(list, zip(*content, strict=True)))
+        if not isinstance(content, dict):
+            is_pair = isinstance(content, list | tuple) and len(content) <= 2
+            content = dict(zip("xy", content if is_pair else [content], strict=False))
+
+        def array(value: Any) -> Array:
+            if isinstance(value, list | tuple) and value and isinstance(value[0], torch.Tensor):
+                value = torch.stack(list(value))
+            if isinstance(value, torch.Tensor):
+                dense = value.to_dense()
+                return Array(tuple(dense.shape), lambda rows: map(_as_numpy, slices(dense, len(dense), rows)))
+            plain = np.array(value if isinstance(value, list | tuple) else 0)
+            return Array(plain.shape, lambda rows: slices(plain, len(plain), rows))
+
+        return {str(name): array(value) for name, value in content.items()}
+
+
 class SafetensorsFile(ArrayFile):
     def arrays(self, path: Path) -> dict[str, Array]:
         def chunks(name: str, rows: int) -> Iterator[np.ndarray]:
-            # Through torch, since NumPy has no bfloat16.
             with safetensors.safe_open(path, "pt") as file:
                 tensor = file.get_slice(name)
-                for part in _slices(tensor, tensor.get_shape()[0], rows):
-                    yield (part.float() if part.is_floating_point() and part.itemsize < 4 else part.clone()).numpy()
+                yield from map(_as_numpy, slices(tensor, tensor.get_shape()[0], rows))
 
         with safetensors.safe_open(path, "numpy") as file:
             names = file.keys()
             return {name: Array(tuple(file.get_slice(name).get_shape()), partial(chunks, name)) for name in names}
+
+
+def mat_file(path: Path, options: ReadOptions) -> ArrayFile:
+    """MATLAB's version 7.3 is HDF5."""
+    import scipy.io
+
+    with reading(path, ".mat"):
+        version, _ = scipy.io.matlab.matfile_version(str(path))
+    return (Hdf5File if version == 2 else MatFile)(path, options)
 
 
 class MatFile(ArrayFile):
@@ -103,15 +145,11 @@ class MatFile(ArrayFile):
         def chunks(name: str, rows: int) -> Iterator[np.ndarray]:
             array = scipy.io.loadmat(path, variable_names=[name])[name]
             if scipy.sparse.issparse(array):
-                yield from (part.toarray() for part in _slices(array.tocsr(), array.shape[0], rows))
+                yield from (part.toarray() for part in slices(array.tocsr(), array.shape[0], rows))
                 return
             if array.dtype == object:
                 array = np.array([cell.item() if cell.size else "" for cell in array.ravel()]).reshape(array.shape)
-            yield from _slices(array, len(array), rows)
+            yield from slices(array, len(array), rows)
 
-        if scipy.io.matlab.matfile_version(str(path))[0] == 2:
-            raise InputError(
-                f"{path} is a MATLAB 7.3 (HDF5) file. Save it with save(…, '-v7'), in shards if it is large."
-            )
         variables = scipy.io.whosmat(path)
         return {name: Array(shape, partial(chunks, name)) for name, shape, kind in variables if kind != "struct"}

@@ -1,68 +1,96 @@
-"""CSV and TSV files: finding the delimiter and the header, then streaming the cells as text."""
+"""Tables as text, such as CSV and TSV files: streaming their cells."""
 
 import csv
 import io
-from collections import Counter
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
+from typing import TYPE_CHECKING, TextIO
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from fedrf.data.formats import PACKINGS, layout
 from fedrf.data.formats.blocks import check_width
 from fedrf.data.formats.cells import looks_numeric, tidy
 from fedrf.data.formats.tables import TableFile
-from fedrf.data.options import ReadOptions
+from fedrf.data.options import MAX_COLUMNS, ReadOptions
 from fedrf.errors import InputError, reading
 
-# In order of preference: a file with semicolons and decimal commas also splits evenly at its commas.
-_DELIMITERS = "\t;|,"
+if TYPE_CHECKING:
+    from _csv import Reader
+
 _HEAD_LINES = 2000
 _HEAD_CHARACTERS = 1 << 20
 _LONGEST_LINE = 8 << 20
 
 
-def _is_blank(cells: Sequence[str]) -> bool:
-    return not any(map(str.strip, cells))
+def open_text(path: Path, encoding: str) -> TextIO:
+    return io.TextIOWrapper(pa.input_stream(path, compression=PACKINGS.get(path.suffix.lower())), encoding)
 
 
-def _length(cells: Sequence[str]) -> int:
-    """The number of cells, less the empty ones at the end."""
-    return next((length for length in range(len(cells), 0, -1) if cells[length - 1].strip()), 0)
+@contextmanager
+def reading_text(path: Path, encoding: str) -> Iterator[None]:
+    with reading(path, "a table"):
+        try:
+            yield
+        except UnicodeError:
+            raise InputError(
+                f"{path} is not {encoding} text. Save it as CSV UTF-8, or name its encoding, "
+                "such as --encoding cp1252 or --encoding utf-16."
+            ) from None
 
 
 class DelimitedFile(TableFile):
-    """A CSV or TSV file, perhaps compressed. ``names`` is its header, with "" for a column that has no name."""
+    """A table as text, perhaps compressed. Without a header, its columns are named 0, 1, 2, …"""
 
     def __init__(self, path: Path, options: ReadOptions) -> None:
         self.path, self._encoding = path, options.encoding
         lines = self._first_lines()
         self._longest = max(map(len, lines), default=0)
+        csv.field_size_limit(max(csv.field_size_limit(), 16 * _LONGEST_LINE))
         with reading(path, "a table"):
-            self.delimiter, self._width, records = self._split(lines)
-        check_width(path, self._width)
-        header = self._find_header([cells for _, cells in records])
-        self._header_line, cells = records[header]
-        self._header = (cells + [""] * self._width)[: self._width]
-        self.names = [tidy(cell) for cell in self._header]
-        self._head = [cells for _, cells in records[header + 1 :] if len(cells) == self._width]
-        super().__init__(path, options, self.names)
+            table = self._split(lines, options)
+        if not table.whole_rows:
+            raise InputError(f"{path} has no rows.")
+        self._spaced, self._width = table.delimiter == layout.SPACES, table.width
+        self.delimiter = "\t" if self._spaced else table.delimiter
+        if self._width > 2 * MAX_COLUMNS:  # No label or --ignore will bring it within the limit.
+            check_width(path, self._width)
+        above, header = layout.find_header(path, table, options.header)
+        self._header_line = table.records[above - 1][0] if above else 0
+        self._head = [cells for _, cells in table.records[above:] if len(cells) == self._width]
+        # Where files were joined, the header comes again. But a row equal to a header of numbers is data.
+        self._repeats = [header] if header and not all(looks_numeric(cell) or not cell for cell in header) else []
+        if header is None:
+            used = {place for cells in self._head for place, cell in enumerate(cells) if cell.strip()}
+            # A delimiter after each row makes no column.
+            names = [str(place) * (place in used or place < self._width - 1) for place in range(self._width)]
+            self.remarks = ["no header"]
+        else:
+            names = [tidy(cell) for cell in header]
+            names[0] = names[0] or "Unnamed: 0" * any(cells[0].strip() for cells in self._head)
+        if titles := above - (header is not None):
+            self.remarks = [*self.remarks, f"{titles:,} line{'s' * (titles > 1)} above the table skipped"]
+        super().__init__(path, options, names)
+
+    def _open(self) -> TextIO:
+        return open_text(self.path, self._encoding)
+
+    def _split(self, lines: list[str], options: ReadOptions) -> layout.Split:
+        return layout.split(lines, options.decimal)
 
     @contextmanager
-    def _text(self) -> Iterator[io.TextIOWrapper]:
-        with reading(self.path, "a table"):
-            try:
-                with io.TextIOWrapper(pa.input_stream(self.path), self._encoding) as text:
-                    yield text
-            except UnicodeError:
-                raise InputError(
-                    f"{self.path} is not {self._encoding} text. Save it as CSV UTF-8, or name its encoding, "
-                    "such as --encoding cp1252 or --encoding utf-16."
-                ) from None
+    def _text(self) -> Iterator[TextIO]:
+        with reading_text(self.path, self._encoding), self._open() as text:
+            yield text
+
+    def _rows(self, text: TextIO, *, strict: bool = False) -> "Reader":
+        lines = islice(text, self._header_line, None)
+        return csv.reader(map(layout.tabbed, lines) if self._spaced else lines, delimiter=self.delimiter, strict=strict)
 
     def _first_lines(self) -> list[str]:
         lines: list[str] = []
@@ -78,31 +106,6 @@ class DelimitedFile(TableFile):
                 lines.append(line.removeprefix("\ufeff"))
                 characters += len(line)
         return lines
-
-    def _split(self, lines: list[str]) -> tuple[str, int, list[tuple[int, list[str]]]]:
-        """The delimiter under which the most rows have one width, that width, and the rows with their last lines."""
-        best = 0, ",", 1, [(number, [line.strip()]) for number, line in enumerate(lines, 1) if line.strip()]
-        csv.field_size_limit(max(csv.field_size_limit(), 16 * _LONGEST_LINE))
-        for delimiter in _DELIMITERS:
-            reader = csv.reader(lines, delimiter=delimiter)
-            records = [(reader.line_num, cells) for cells in reader if not _is_blank(cells)]
-            widths = Counter(len(cells) for _, cells in records if len(cells) > 1)
-            for width, count in widths.items():
-                if 2 * widths.total() > len(records) and (count, delimiter == best[1] and width) > (best[0], best[2]):
-                    best = count, delimiter, width, records
-        if not best[3]:
-            raise InputError(f"{self.path} has no rows.")
-        return best[1:]
-
-    def _find_header(self, records: list[list[str]]) -> int:
-        """The first row that names every column in use. The first column may lack a name, as a saved index does."""
-        used = {place for cells in records[-200:] if len(cells) == self._width for place in _filled(cells)} - {0}
-        for number, cells in enumerate(records):
-            if _length(cells) <= self._width and used <= _filled(cells):
-                if _is_data(cells, records[number + 1 :]):
-                    break
-                return number
-        raise InputError(f"{self.path} has no header that names all its {self._width} columns. Add one as a first row.")
 
     def head(self, places: Sequence[int]) -> list[pa.Array]:
         return [pa.array([cells[place] for cells in self._head], pa.string()) for place in places]
@@ -144,19 +147,27 @@ class DelimitedFile(TableFile):
                     if len(batch):
                         yield [batch.column(place) for place in places]
 
-    def _pieces(self, text: io.TextIOWrapper) -> Iterator[bytes]:
+    def _pieces(self, text: TextIO) -> Iterator[bytes]:
         """The text in pieces of whole rows. pyarrow's own streaming reader would read ahead, on other threads."""
         size = max(4 << 20, min(256 * self._longest, 32 << 20))
-        while piece := text.read(size) + text.readline():
-            # An odd number of quotes means that the piece ends inside a quoted cell, or that a cell is like 15".
-            for _ in range(1000 if piece.count('"') % 2 else 0):
-                piece += (line := text.readline())
-                if not line or line.count('"') % 2:
+        # A quote opens a cell only at its start. Elsewhere it is a mark, as in 15".
+        inside = f"[^{self.delimiter}\n]"
+        closed = re.compile(f'(?:[^"]++|(?<={inside})"|"[^"]*+(?:""[^"]*+)*+")*+')
+        while piece := text.read(size) + text.readline(_LONGEST_LINE):
+            if len(piece) >= _LONGEST_LINE and max(map(len, piece.split("\n"))) >= _LONGEST_LINE:
+                raise InputError(f"{self.path} has a line over the limit of 8 MiB for a line.")
+            piece = piece.removeprefix("\ufeff")
+            if self._spaced:
+                piece = "".join(map(layout.tabbed, piece.split("\n")))
+            whole = 0
+            while not self._spaced and (match := closed.match(piece, whole)) and (whole := match.end()) < len(piece):
+                if len(piece) - whole > _LONGEST_LINE or not (more := text.read(1 << 16) + text.readline(size)):
                     break
+                piece += more
             yield piece.encode() + b"\n"
 
     def _without_filler(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        for filler in ([""] * self._width, self._header):
+        for filler in ([""] * self._width, *self._repeats):
             suspects = pa.scalar(True)
             for place, cell in enumerate(filler):
                 cells = pc.utf8_trim(batch.column(place), " \t\u00a0\ufeff")
@@ -169,19 +180,19 @@ class DelimitedFile(TableFile):
 
     def _records(self) -> Iterator[tuple[int, list[str]]]:
         """The rows that ``batches`` gives, each with its first line. Slow, and so only for errors."""
-        header = [cell.strip() for cell in self._header]
+        repeats = [[cell.strip() for cell in header] for header in self._repeats]
         with self._text() as text:
-            reader = csv.reader(islice(text, self._header_line, None), delimiter=self.delimiter)
+            reader = self._rows(text)
             line = 1
             for cells in reader:
-                if not _is_blank(cells) and (cells[0].strip() != header[0] or list(map(tidy, cells)) != self.names):
+                if not layout.is_blank(cells) and [cell.strip(" \t\u00a0\ufeff") for cell in cells] not in repeats:
                     yield self._header_line + line, cells
                 line = reader.line_num + 1
 
     def _check_quotes(self) -> None:
         """A quote that is never closed swallows the rows after it, and pyarrow lets that pass."""
         with self._text() as text:
-            reader = csv.reader(islice(text, self._header_line, None), delimiter=self.delimiter, strict=True)
+            reader = self._rows(text, strict=True)
             last = 0
             try:
                 for _ in reader:
@@ -195,7 +206,8 @@ class DelimitedFile(TableFile):
             if len(cells) != self._width:
                 raise InputError(
                     f"{self.path}, line {line}: the table has {self._width} columns, but this row has {len(cells)}. "
-                    f"Look for a missing or extra {self.delimiter!r}, an unclosed quote, or a note below the table."
+                    f"Look for a missing or extra {'space' if self._spaced else repr(self.delimiter)}, "
+                    "an unclosed quote, or a note below the table."
                 )
 
     def where(self, row: int) -> str:
@@ -203,20 +215,5 @@ class DelimitedFile(TableFile):
         return f"{self.path}, line {line[0]}" if line else super().where(row)
 
 
-def _is_data(cells: list[str], below: list[list[str]]) -> bool:
-    """Whether a row is no header: it has numbers, and each of its words comes again in the same column."""
-    numbers = [cell.strip() for cell in cells if looks_numeric(cell)]
-    # pandas names columns 0, 1, 2, and people name them by year.
-    counted = all(map(str.isdigit, numbers)) and set(np.diff(np.array(numbers, float))) <= {1}
-    if counted and (len(numbers) != 1 or numbers == ["0"]):
-        return False
-    words = ((place, cell) for place, cell in enumerate(cells) if cell.strip() and not looks_numeric(cell))
-    return all(any(row[place : place + 1] == [word] and row != cells for row in below) for place, word in words)
-
-
 def _has_line_breaks(table: pa.Table) -> bool:
     return any(pc.any(pc.match_substring(column, "\n")).as_py() for column in table.columns)
-
-
-def _filled(cells: Sequence[str]) -> set[int]:
-    return {place for place, cell in enumerate(cells) if cell.strip()}

@@ -1,54 +1,91 @@
-"""Parquet files, streamed. A column of lists, such as embeddings, is read as the columns name[0], name[1], …"""
+"""Parquet and Arrow files, streamed. A column of lists or tensors is read as the columns name[0], name[1], …"""
 
+import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
 
-from fedrf.data.formats.blocks import check_width
+from fedrf.data.formats.blocks import Block, Names, Selection, check_width
 from fedrf.data.formats.cells import tidy
 from fedrf.data.formats.tables import TableFile
-from fedrf.data.options import BLOCK_BYTES, ReadOptions
-from fedrf.errors import InputError, quote, reading
+from fedrf.data.options import BLOCK_BYTES, MAX_COLUMNS, ReadOptions
+from fedrf.errors import InputError, listing, quote, reading
 
 
 def _is_list(kind: pa.DataType) -> bool:
+    kind = getattr(kind, "storage_type", kind)
     return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+
+
+def _is_image(kind: pa.DataType) -> bool:
+    """Hugging Face keeps an image file's bytes, or else its path."""
+    return pa.types.is_struct(kind) and {field.name for field in kind} == {"bytes", "path"}
+
+
+def _stored(column: pa.Array) -> pa.Array:
+    return getattr(column, "storage", column)
+
+
+def _nesting(column: pa.Array) -> list[int]:
+    """The length of the first list at each level."""
+    if not _is_list(column.type):
+        return []
+    inner = _stored(column)[:1]
+    return [max(1, pc.list_value_length(inner).sum().as_py() or 0), *_nesting(inner.flatten())]
 
 
 class ParquetFile(TableFile):
     """A file at ``path``, or its ``content`` in memory."""
 
+    kind = "Parquet"
+
     def __init__(self, path: Path, options: ReadOptions, content: bytes | None = None) -> None:
         self.path, self._content = path, content
         names: list[str] = []
         self._sources: list[tuple[str, int | None]] = []
-        self._lengths: dict[str, int] = {}
-        with reading(path, "Parquet"), self._open() as file:
-            schema = file.schema_arrow
-            check_width(path, len(schema))
+        self._lengths: dict[str, list[int]] = {}
+        with reading(path, self.kind):
+            self._schema = schema = self._read_schema()
             if len(set(schema.names)) < len(schema):
                 raise InputError(f"{path} has two columns of one name.")
             index = {name for name in (schema.pandas_metadata or {}).get("index_columns", []) if type(name) is str}
-            lists = [field.name for field in schema if _is_list(field.type) and field.name not in options.ignore]
-            first = next(file.iter_batches(1, columns=lists), None) if lists else None
+            used = [field for field in schema if field.name not in options.ignore]
+            self._images = [field.name for field in used if _is_image(field.type)]
+            lists = [field.name for field in used if _is_list(field.type) and not self._images]
+            first = next(self._read(1, lists), None) if lists else None
             for name in schema.names:
                 if first is not None and name in lists:
-                    self._lengths[name] = length = max(1, len(first[name][0].as_py() or ()))
-                    check_width(path, len(names) + length)
+                    self._lengths[name] = _nesting(first[name])
+                    length = int(np.prod(self._lengths[name]))
+                    check_width(path, length if len(names) < 2 * MAX_COLUMNS else len(names) + length)
                     self._sources += [(name, place) for place in range(length)]
                     names += [f"{tidy(name)}[{place}]" for place in range(length)]
                 else:
                     self._sources.append((name, None))
                     names.append(tidy(name))
         super().__init__(path, options, names, index)
+        if len(self._images) > 1:
+            raise InputError(f"{path}: any of {listing(self._images)} could hold the images. --ignore the others.")
+        if self._images:
+            self.unused = [*self.unused, *(name for name in self.columns or () if name not in self._images)]
+            self.columns, self.others = None, self.unused
 
     def _open(self) -> pa.parquet.ParquetFile:
         source = self.path if self._content is None else pa.BufferReader(self._content)
         # Without these two, pyarrow holds a whole row group, which may be the whole file.
         return pa.parquet.ParquetFile(source, pre_buffer=False, buffer_size=1 << 16)
+
+    def _read_schema(self) -> pa.Schema:
+        with self._open() as file:
+            return file.schema_arrow
+
+    def _read(self, rows: int, names: list[str]) -> Iterator[pa.RecordBatch]:
+        with self._open() as file:
+            yield from file.iter_batches(rows, columns=names, use_threads=False)
 
     def batches(self, places: Sequence[int]) -> Iterator[list[pa.Array]]:
         sources = [self._sources[place] for place in places]
@@ -57,19 +94,20 @@ class ParquetFile(TableFile):
         # Each column of each batch costs some Python, so a wide table gets larger blocks.
         size = min(65536, max(fitting, min(2048, 4 * fitting)))
         start = 0
-        with reading(self.path, "Parquet"), self._open() as file:
-            for batch in file.iter_batches(size, columns=names, use_threads=False):
+        with reading(self.path, self.kind):
+            for batch in self._read(size, names):
                 columns = {name: self._plain(name, batch[name], start) for name in names}
                 yield [columns[name][place or 0] for name, place in sources]
                 start += len(batch)
 
     def _plain(self, name: str, column: pa.Array, start: int) -> list[pa.Array]:
-        length = self._lengths.get(name, 0)
-        if length:
+        width, column = 1, _stored(column)
+        for length in self._lengths.get(name, ()):
             odd = pc.index(pc.not_equal(pc.list_value_length(column).fill_null(0), length), True).as_py()
             if odd >= 0:
-                raise InputError(f"{self.where(start + odd)}, column {quote(name)}: not a list of {length} values.")
-            column = column.flatten()
+                place = self.where(start + odd // width)
+                raise InputError(f"{place}, column {quote(name)}: not a list of {length} values.")
+            width, column = width * length, _stored(column.flatten())
         if pa.types.is_dictionary(column.type):
             column = column.dictionary_decode()
         kind = column.type
@@ -80,6 +118,58 @@ class ParquetFile(TableFile):
         elif not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)):
             with reading(f"{self.path}, column {quote(name)},", "text"):
                 column = column.cast(pa.string())
-        if not length:
+        if name not in self._lengths:
             return [column]
-        return [pa.array(values, from_pandas=True) for values in column.to_numpy(False).reshape(-1, length).T]
+        return [pa.array(values, from_pandas=True) for values in column.to_numpy(False).reshape(-1, width).T]
+
+    def text_columns(self) -> set[str]:
+        return set() if self._images else super().text_columns()
+
+    def blocks(self, selection: Selection) -> Iterator[Block]:
+        return self._image_blocks(selection) if self._images else super().blocks(selection)
+
+    def _image_blocks(self, selection: Selection) -> Iterator[Block]:
+        from fedrf.data.images import read_images  # torchvision takes seconds to import.
+
+        self._check_id(selection)
+        label, id = (self._sources[self._places[name]][0] if name else "" for name in (self.label, selection.id))
+        start = 0
+        with reading(self.path, self.kind):
+            about = json.loads((self._schema.metadata or {}).get(b"huggingface", "{}"))
+            classes = about.get("info", {}).get("features", {}).get(label, {}).get("names", [])
+            for batch in self._read(64, list(dict.fromkeys(filter(None, [*self._images, label, id])))):
+
+                def where(row: int, start: int = start) -> str:
+                    return self.where(start + row)
+
+                values = np.empty((len(batch), 0))
+                if selection.decode:
+                    cells = [cell or {} for cell in batch[self._images[0]].to_pylist()]
+                    files = [cell.get("bytes") or self.path.parent / (cell.get("path") or "") for cell in cells]
+                    values = read_images(files, selection.image_size, where)
+                labels = Names.of(self._plain(label, batch[label], start)[0]) if label else None
+                if labels and classes:
+                    named = {str(number): name for number, name in enumerate(classes)} | {"-1": ""}
+                    labels = Names.of(np.array([named.get(name, name) for name in labels.distinct])[labels.codes])
+                ids = batch[id].cast(pa.string()).fill_null("").to_pylist() if id else None
+                yield Block(values, [], labels, ids, where)
+                start += len(batch)
+
+
+class ArrowFile(ParquetFile):
+    """Arrow's file format, also called Feather, or its stream format, which Hugging Face saves under the same name."""
+
+    kind = "Arrow"
+
+    def _reader(self) -> pa.ipc.RecordBatchFileReader | pa.ipc.RecordBatchStreamReader:
+        source = pa.memory_map(str(self.path))
+        return (pa.ipc.open_file if source.read_at(6, 0) == b"ARROW1" else pa.ipc.open_stream)(source)
+
+    def _read_schema(self) -> pa.Schema:
+        return self._reader().schema
+
+    def _read(self, rows: int, names: list[str]) -> Iterator[pa.RecordBatch]:
+        file = self._reader()
+        for batch in map(file.get_batch, range(file.num_record_batches)) if hasattr(file, "get_batch") else file:
+            batch.validate(full=True)  # The format's offsets are otherwise trusted.
+            yield from (batch.select(names).slice(start, rows) for start in range(0, len(batch), rows))

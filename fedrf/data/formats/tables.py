@@ -16,6 +16,7 @@ from fedrf.data.formats.blocks import (
     DataFile,
     Names,
     Selection,
+    check_width,
     find_label,
     number_problem,
     refuse_cell,
@@ -26,7 +27,7 @@ from fedrf.data.options import ReadOptions
 from fedrf.errors import InputError, listing, quote
 
 # What pandas calls a row index that was saved, or saved and read again.
-_ROW_INDEX = re.compile(r"|Unnamed: 0(\.\d+)?|__index_level_\d+__")
+_ROW_INDEX = re.compile(r"Unnamed: 0(\.\d+)?|__index_level_\d+__")
 
 
 def _is_text(column: pa.Array) -> bool:
@@ -48,8 +49,25 @@ class TableFile(DataFile):
         coordinates = {"y", "Y"} if {"x", "X"} & set(names) and not options.label else set()
         self.label = find_label(path, [name for name in names if name not in coordinates], options)
         self.ignored = set(options.ignore) & set(names)
-        left_out = {self.label, *self.ignored, *index}
-        self.columns = [n for n in names if n not in left_out and not _ROW_INDEX.fullmatch(n)]
+        rest = [name for name in names if name and name != self.label and name not in self.ignored]
+        self.unused = [name for name in rest if name in index or self._is_row_index(name)]
+        self.columns = self.others = rest if not self.unused else [name for name in rest if name not in self.unused]
+        check_width(path, len(self.columns))
+
+    def _is_row_index(self, name: str) -> bool:
+        """A column without a name numbers or names the rows, unless it holds fractions."""
+        if not _ROW_INDEX.fullmatch(name):
+            return False
+        head = self.head_of(name).cast(pa.string()).fill_null("")
+        numbers = np.fmax(cells.parse_numbers(head, "point") % 1, cells.parse_numbers(head, "comma") % 1)
+        if (numbers > 0).any():
+            note = "holds measurements, and is read as a column. If it is a row index, pass it to --ignore"
+        elif len(head) > 2 * len(head.unique()):
+            note = "is left out as a row index, although its values repeat. If it is data, give it a name"
+        else:
+            return True
+        self.notes = [*self.notes, f"{self.path}: the column without a name, {quote(name)}, {note}."]
+        return not (numbers > 0).any()
 
     @abstractmethod
     def batches(self, places: Sequence[int]) -> Iterator[list[pa.Array]]:
@@ -58,6 +76,9 @@ class TableFile(DataFile):
     def head(self, places: Sequence[int]) -> list[pa.Array]:
         """These columns of the first rows."""
         return [column[:2000] for column in next(self.batches(places), [pa.array([], pa.float64())] * len(places))]
+
+    def head_of(self, name: str) -> pa.Array:
+        return self.head([self._places[name]])[0]
 
     def where(self, row: int) -> str:
         return f"{self.path}, row {row}"
@@ -81,9 +102,12 @@ class TableFile(DataFile):
             )
         self._decimal = "point" if doubtful else self._decimal
 
-    def blocks(self, selection: Selection) -> Iterator[Block]:
+    def _check_id(self, selection: Selection) -> None:
         if selection.id and selection.id not in self._places:
             raise InputError(f"{self.path} has no column {quote(selection.id)}. It has {listing(self._places)}.")
+
+    def blocks(self, selection: Selection) -> Iterator[Block]:
+        self._check_id(selection)
         names = [*selection.numbers, *selection.texts, *filter(None, [self.label, selection.id])]
         start = 0
         for batch in self.batches([self._places[name] for name in names]):
@@ -124,7 +148,7 @@ class TableFile(DataFile):
             column = columns[names[place]]
             for cell in column.filter(bad[:, place]).unique().drop_null().to_pylist():
                 # Filling these in would throw real measurements away.
-                if cells.looks_numeric(cell):
+                if cells.says_something(cell):
                     self._refuse(where(column.index(cell).as_py()), names[place], cell)
         values[bad] = np.nan
         return values
@@ -135,6 +159,9 @@ class TableFile(DataFile):
         if cells.looks_numeric(cell):
             way_out = "Write it as one, name the decimal mark with --decimal, or pass --categorical or --ignore"
             refuse_cell(place, column, f"{quote(cell)} is not a plain number within float32's range", way_out)
+        if cells.says_something(cell):
+            way_out = "Write it as one or empty it; if the column holds codes, pass --categorical or --ignore"
+            refuse_cell(place, column, f"{quote(cell)} is neither a number nor a gap", way_out)
         way_out = "Fill it in, or pass --missing mean"
         if not cells.is_missing(cell):
             way_out += "; if the column holds categories, pass --categorical"

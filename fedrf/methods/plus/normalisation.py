@@ -22,7 +22,7 @@ def restandardise(model: Model, sample: list[Tensor]) -> None:
     statistics = [model.scaler.mean] if isinstance(model.scaler, Scaler) else []
     for module in model.extractor.modules():
         if isinstance(module, _BatchNorm) and module.running_mean is not None and module.running_var is not None:
-            statistics += [module.running_mean, module.running_var]
+            statistics += [module.running_mean, module.running_var] * module.track_running_stats
     batches = [x for x in sample if len(x) > 1]
     if not statistics or not batches:
         return
@@ -31,7 +31,7 @@ def restandardise(model: Model, sample: list[Tensor]) -> None:
         model.scaler.recentre(torch.cat(sample))
     else:
         # Every batch gets one vote, so they must be alike in size and, if the rows are sorted, in their classes.
-        rows = torch.cat(batches)
+        rows = model.scaler(torch.cat(batches))
         update_bn([rows[start :: len(batches)] for start in range(len(batches))], model.extractor)
     own = [each.clone() for each in statistics]
 

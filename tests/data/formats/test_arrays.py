@@ -117,9 +117,3 @@ def test_a_flipped_bit_in_an_archive_is_noticed(tmp_path):
     path.write_bytes(content)
     with pytest.raises(InputError, match="CRC"):
         read(path)
-
-
-def test_hdf5_mat_files_are_refused_with_the_way_out(tmp_path):
-    (tmp_path / "a.mat").write_bytes(b"MATLAB 7.3 MAT-file".ljust(124) + b"\x00\x02IM" + bytes(400))
-    with pytest.raises(InputError, match="-v7"):
-        read(tmp_path / "a.mat")

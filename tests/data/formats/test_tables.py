@@ -209,7 +209,7 @@ def test_numbers_survive_either_decimal_mark(values, style):
 
 
 def test_the_flag_fills_in_the_mean_and_says_so(tmp_path):
-    text = edited(4, "label", "", edited(3, "ward", "", edited(2, "dose", "about 3")))
+    text = edited(4, "label", "", edited(3, "ward", "", edited(2, "dose", "unknown")))
     found = read(written(tmp_path, text), missing="mean")
     assert found.x[0, 2].item() == pytest.approx(FRAME.dose[1:].mean())
     assert found.x[1, 3:].tolist() == [0, 0, 0]
