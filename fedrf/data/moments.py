@@ -89,7 +89,7 @@ class Sample:
         count = (~np.isnan(distinct)).sum(axis=1, keepdims=True)
         median = np.take_along_axis(distinct, count // 2, 1)
         distances = np.sort(np.abs(distinct - median))
-        reach = np.maximum(_GAP * distances, _DEVIATIONS * np.take_along_axis(distances, count // 2, 1))
+        reach = np.maximum(_GAP * distances, _DEVIATIONS * np.take_along_axis(distances, (count - 1) // 2, 1))
         gaps = distances[:, 1:] > reach[:, :-1]
         for column in np.flatnonzero(gaps.any(axis=1)):
             centre, radius = median[column, 0], reach[column, gaps[column].argmax()]

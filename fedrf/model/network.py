@@ -102,7 +102,7 @@ class Model(nn.Module):
 
     def represent(self, x: Tensor) -> Tensor:
         """The richest vectors in which distance means something. ``embed`` keeps only what the sources' labels need."""
-        return self.scaler(x) if isinstance(self.scaler, Scaler) else self.extractor[:-1](x).float()
+        return self.scaler(x) if isinstance(self.scaler, Scaler) else self.extractor[:-1](self.scaler(x)).float()
 
     def features(self, x: Tensor) -> Tensor:
         """Unit-norm features of raw samples, on the device that the samples are on."""
