@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+WIDE = 256  # From this many columns, a row is treated as one feature vector rather than as separate measurements.
 # A cell is wild if it lies this many median absolute deviations from its column's median, and this many times as far
 # as any ordinary cell. The second spares long tails, such as incomes.
 _DEVIATIONS, _GAP = 30, 5
@@ -90,6 +91,10 @@ class Sample:
         median = np.take_along_axis(distinct, count // 2, 1)
         distances = np.sort(np.abs(distinct - median))
         reach = np.maximum(_GAP * distances, _DEVIATIONS * np.take_along_axis(distances, (count - 1) // 2, 1))
+        if len(distances) >= WIDE:
+            # A network's unit may fire just once, as strongly as the others often do.
+            typical, large = np.quantile(np.nan_to_num(np.fmax.reduce(distances, axis=1)), [0.5, 0.9])
+            reach = np.maximum(reach, min(_GAP * large, _DEVIATIONS * typical))
         gaps = distances[:, 1:] > reach[:, :-1]
         for column in np.flatnonzero(gaps.any(axis=1)):
             centre, radius = median[column, 0], reach[column, gaps[column].argmax()]

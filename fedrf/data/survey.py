@@ -174,7 +174,8 @@ class _Pass:
             wild = fences.wild(block.values)
             tame = tame.merge(Moments.of(np.where(wild, np.nan, block.values)))
             for row, place in np.argwhere(wild)[: 3 - len(cells)]:
-                cells.append(f"{block.values[row, place]:g} at {block.where(row)}, column {quote(self.numbers[place])}")
+                where = block.where(row).removeprefix(f"{self.reader.path}, ")
+                cells.append(f"{block.values[row, place]:g} at {where}, column {quote(self.numbers[place])}")
         count = int((self.moments.present - tame.present).sum())
         self.notes.append(
             f"{self.reader.path}: values far from the rest of their column play no part in scaling: {'; '.join(cells)}"

@@ -191,12 +191,12 @@ class Client:
                     torch.cuda.manual_seed(seed)
             yield
 
-    def state_dict(self) -> dict[str, Any]:
-        """A flat mapping of names to CPU tensors or JSON values. It shares no storage with the client."""
+    def state_dict(self, *, copy: bool = True) -> dict[str, Any]:
+        """A flat mapping of names to CPU tensors or JSON values. Without ``copy``, the next step may change it."""
         groups = {"model": self.model.weights(), "received": self.received, "unadapted": self.unadapted}
         groups |= {"adam": self.local.optimizer.state, "memory": self.local.memory}
         tensors = {f"{group}.{key}": value for group, each in groups.items() for key, value in each.items()}
-        state = {key: value.to("cpu", copy=True).contiguous() for key, value in tensors.items()}
+        state = {key: value.to("cpu", copy=copy).contiguous() for key, value in tensors.items()}
         return state | {"position": self.feed.position, "versions": dict(self.versions)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

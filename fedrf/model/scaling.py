@@ -9,9 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fedrf.data.moments import Fences, Moments
+from fedrf.data.moments import WIDE, Fences, Moments
 
-WIDE = 256  # From this many columns, a row is treated as one feature vector rather than as separate measurements.
 LARGEST_SCORE = 8.0  # Values are clipped at this many standard deviations, so that none drowns the rest of its row.
 MOMENTS = 5  # Per column: mean and variance, the same of the square root, and the share of negative values.
 

@@ -108,11 +108,11 @@ class Site:
         return control.encode(result=None if self.discreet else result)
 
     def state_dict(self) -> dict[str, Any]:
-        """All that a new process needs to go on, for ``storage.save``. Empty until the site is prepared."""
+        """All that a new process needs to go on, to be saved before it answers again. Empty until it is prepared."""
         if self.client is None:
             return {}
         state = {"agreed": self._agreed, "options": asdict(self.options), "digest": self._data.digest}
-        return state | {"client": self.client.state_dict()}
+        return state | {"client": self.client.state_dict(copy=False)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Reads no data file unless one was written to or the cache is gone. Other data or options are refused."""

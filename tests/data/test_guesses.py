@@ -40,6 +40,13 @@ def test_wild_cells_and_no_others_stay_out_of_the_moments(kind, wild):
     )
 
 
+def test_among_a_networks_features_a_rare_activation_is_not_wild():
+    values = np.random.default_rng(0).exponential(size=(100, 300))
+    values[:, 0] /= 1000
+    values[5, 0], values[6, 1] = 2, -999
+    assert np.argwhere(Fences.of(values).wild(values)).tolist() == [[6, 1]]
+
+
 def test_one_wild_cell_is_found_in_a_long_stream():
     values, sample = np.random.default_rng(0).normal(size=(50_000, 2)), Sample(2)
     values[31_234, 1] = -999
@@ -56,7 +63,7 @@ def test_a_wild_cell_is_named_and_hides_no_shift(tmp_path, cell, scaling):
     )
     found, warnings = mmd(a, b, "--scaling", scaling, "--ignore", "cost", "age")
     assert found["p_value"] == 0.005
-    assert f'{float(cell):g} at {b}, line 9, column "dose"' in warnings
+    assert f'{float(cell):g} at line 9, column "dose"' in warnings
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 _HEAD_LINES = 2000
 _HEAD_CHARACTERS = 1 << 20
 _LONGEST_LINE = 8 << 20
+_VERY_WIDE = 10_000  # pyarrow's reader takes 10 kB for each column, so wider tables go through Python's.
 
 
 def open_text(path: Path, encoding: str) -> TextIO:
@@ -88,8 +90,13 @@ class DelimitedFile(TableFile):
         with reading_text(self.path, self._encoding), self._open() as text:
             yield text
 
+    def _within_limit(self, line: str) -> str:
+        if len(line) >= _LONGEST_LINE:
+            raise InputError(f"{self.path} is over the limit of 8 MiB for a line.")
+        return line.removeprefix("\ufeff")
+
     def _rows(self, text: TextIO, *, strict: bool = False) -> "Reader":
-        lines = islice(text, self._header_line, None)
+        lines = map(self._within_limit, islice(iter(lambda: text.readline(_LONGEST_LINE), ""), self._header_line, None))
         return csv.reader(map(layout.tabbed, lines) if self._spaced else lines, delimiter=self.delimiter, strict=strict)
 
     def _first_lines(self) -> list[str]:
@@ -108,10 +115,26 @@ class DelimitedFile(TableFile):
         return lines
 
     def head(self, places: Sequence[int]) -> list[pa.Array]:
-        return [pa.array([cells[place] for cells in self._head], pa.string()) for place in places]
+        return self._columns([pa.array(cells, pa.string()) for cells in self._head], places)
+
+    def _columns(self, rows: list[pa.Array], places: Sequence[int]) -> list[pa.Array]:
+        """Slices of one array, which cost far less than an array each."""
+        order = np.add.outer(np.array(places, np.int64), np.arange(len(rows)) * self._width).ravel()
+        cells = pa.concat_arrays(rows or [pa.array([], pa.string())]).take(order)
+        return [cells.slice(number * len(rows), len(rows)) for number in range(len(places))]
+
+    def _wide_batches(self, places: Sequence[int]) -> Iterator[list[pa.Array]]:
+        records = (cells for _, cells in self._records(strict=True))
+        while rows := [pa.array(cells, pa.string()) for cells in islice(records, max(1, (4 << 20) // self._width))]:
+            if any(len(row) != self._width for row in rows):
+                self._refuse_ragged()
+            yield self._columns(rows, places)
 
     def batches(self, places: Sequence[int]) -> Iterator[list[pa.Array]]:
         """These columns of every row, less blank rows and repeats of the header."""
+        if self._width > _VERY_WIDE:
+            yield from self._wide_batches(places)
+            return
         names = [str(place) for place in range(self._width)]
         ragged: list[pa.csv.InvalidRow] = []
         quotes_checked = False
@@ -154,8 +177,8 @@ class DelimitedFile(TableFile):
         inside = f"[^{self.delimiter}\n]"
         closed = re.compile(f'(?:[^"]++|(?<={inside})"|"[^"]*+(?:""[^"]*+)*+")*+')
         while piece := text.read(size) + text.readline(_LONGEST_LINE):
-            if len(piece) >= _LONGEST_LINE and max(map(len, piece.split("\n"))) >= _LONGEST_LINE:
-                raise InputError(f"{self.path} has a line over the limit of 8 MiB for a line.")
+            if len(piece) >= _LONGEST_LINE:
+                self._within_limit(max(piece.split("\n"), key=len))
             piece = piece.removeprefix("\ufeff")
             if self._spaced:
                 piece = "".join(map(layout.tabbed, piece.split("\n")))
@@ -178,11 +201,11 @@ class DelimitedFile(TableFile):
                 batch = batch.filter(pc.invert(suspects))
         return batch
 
-    def _records(self) -> Iterator[tuple[int, list[str]]]:
-        """The rows that ``batches`` gives, each with its first line. Slow, and so only for errors."""
+    def _records(self, *, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
+        """The rows that ``batches`` gives, each with its first line. Slow, and so only for errors and wide tables."""
         repeats = [[cell.strip() for cell in header] for header in self._repeats]
         with self._text() as text:
-            reader = self._rows(text)
+            reader = self._rows(text, strict=strict)
             line = 1
             for cells in reader:
                 if not layout.is_blank(cells) and [cell.strip(" \t\u00a0\ufeff") for cell in cells] not in repeats:

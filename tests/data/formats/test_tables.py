@@ -269,3 +269,11 @@ def test_a_column_far_from_zero_keeps_its_detail(tmp_path):
 def test_limits(tmp_path, text, message):
     with pytest.raises(InputError, match=message):
         read(written(tmp_path, text))
+
+
+@pytest.mark.parametrize("spelling", ["clean", "byte-order mark", "two files joined", "rows of delimiters", "title"])
+def test_very_wide_tables_are_read_alike(tmp_path, monkeypatch, spelling):
+    monkeypatch.setattr("fedrf.data.formats.delimited._VERY_WIDE", 2)
+    assert_clean(read(written(tmp_path, SPELLINGS[spelling])))
+    with pytest.raises(InputError, match="line 9: the table has 5 columns"):
+        read(written(tmp_path, edited(9, "dose", "1,5")))
