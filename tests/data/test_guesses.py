@@ -70,6 +70,7 @@ def test_a_wild_cell_is_named_and_hides_no_shift(tmp_path, cell, scaling):
     ("text", "rows", "says"),
     [
         ("0\n0\n1\n0\n", 3, "1 column"),
+        ("10,30,20,class\n1,2,3,a\n4,5,7,b\n", 2, "3 columns"),
         ("0,1\n0,1\n2,3\n0,1\n", 3, "2 columns"),
         ("red,small\nred,big\nblue,small\n", 3, "no header"),
         ("7.5,0.25\n6.5,0.5\n", 2, "no header"),
@@ -87,10 +88,14 @@ def test_every_row_is_kept_and_the_command_says_what_it_read(tmp_path, text, row
     assert says in found["read"][0]
 
 
-def test_a_first_row_that_may_be_data_needs_a_flag(tmp_path):
-    path = written(tmp_path, "0.5,7.5,rare\n1.5,3.5,common\n2.5,1.5,common\n")
+@pytest.mark.parametrize(
+    "text", ["0.5,7.5,rare\n1.5,3.5,common\n2.5,1.5,common\n", "0.5,7.5,2.5,V57\n1.5,3.5,1.5,40\n2.5,1.5,0.5,41\n"]
+)
+def test_a_first_row_that_may_be_data_needs_a_flag(tmp_path, text):
+    path = written(tmp_path, text)
     assert "--no-header" in refusal("mmd", path, path)
-    assert [mmd(path, path, *flags)[0]["rows"][0] for flags in (["--no-header"], ["--header", "yes"])] == [3, 2]
+    assert mmd(path, path, "--no-header", *["--ignore", "3"] * ("V57" in text))[0]["rows"] == [3, 3]
+    assert mmd(path, path, "--header", "yes")[0]["rows"] == [2, 2]
 
 
 @pytest.mark.parametrize("name", ["y", ""])

@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
-from fedrf.data.formats.cells import is_missing, looks_numeric, mostly_numbers
+from fedrf.data.formats.blocks import LABEL_NAMES
+from fedrf.data.formats.cells import is_missing, looks_numeric, mostly_numbers, parse_numbers
 from fedrf.errors import InputError
 
 SPACES = " "  # As a delimiter: any run of spaces and tabs.
@@ -107,12 +109,16 @@ def _is_header(cells: list[str], below: list[list[str]]) -> bool | None:
     """True if this row names the columns, False if it is data, and None if it may be either."""
     others = [row for row in below[:500] if row != cells]
     numbers = [cell.strip() for cell in cells if looks_numeric(cell)]
+    may_be_names = 2 * len(numbers) <= len(cells) or _in_order(numbers)
     recurs = []
     for place, cell in enumerate(cells[: len(below[0]) if below else None]):
         if not is_missing(cell) and not looks_numeric(cell):
             column = {row[place] for row in (below if len(cells) == 1 else others)}
-            if mostly_numbers(column - {cell}) and not mostly_numbers([cell]) and all(r[place] != cell for r in others):
-                return True  # A word above numbers.
+            if all(row[place] != cell for row in others):
+                above_numbers = mostly_numbers(column - {cell}) and not mostly_numbers([cell])
+                # One word among measurements may be a gap or a code.
+                if (above_numbers and may_be_names) or (cell.strip().lower() in LABEL_NAMES and len(cell) > 1):
+                    return True
             recurs.append(cell in column)
     if recurs and all(recurs):
         return False
@@ -132,7 +138,12 @@ def _are_names(numbers: list[str], beside_words: bool, fewest: int = 1) -> bool:
     steps = np.diff(values)
     if len(values) >= fewest and all(map(str.isdigit, numbers)) and (steps == 1).all():
         return values[0] == 0 or (len(values) > 1 and (beside_words or values[0] == 1 or 1800 < values[0] < 2200))
-    return len(values) >= 8 and bool((steps > 0).all() or (steps < 0).all())
+    return len(values) >= 8 and _in_order(numbers)
+
+
+def _in_order(numbers: list[str]) -> bool:
+    steps = np.diff(parse_numbers(pa.array(numbers, pa.string()), "comma" if "," in "".join(numbers) else "point"))
+    return bool((steps > 0).all() or (steps < 0).all())
 
 
 def _filled(cells: Sequence[str]) -> set[int]:
