@@ -60,6 +60,7 @@ def write_store(folder: Path, parts: Iterable[tuple[np.ndarray, np.ndarray]]) ->
     """Store samples with their class numbers. The index is written last, and so marks the store as whole."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / _INDEX).unlink(missing_ok=True)
+    storage.clear_partials(folder, idle_seconds=0)  # The caller holds the folder's lock.
     length = 0
     with storage.replacing(folder / _SAMPLES) as samples, storage.replacing(folder / _LABELS) as labels:
         with samples.open("wb") as sample_file, labels.open("wb") as label_file:
@@ -71,11 +72,13 @@ def write_store(folder: Path, parts: Iterable[tuple[np.ndarray, np.ndarray]]) ->
             for path in (samples, labels):
                 _shuffle(path, length, max(1, SHUFFLE_BYTES * length // samples.stat().st_size))
     index = {"length": length, "shape": list(x.shape[1:]), "dtype": x.dtype.name}
-    _FORMAT.save(folder / _INDEX, index)
+    files = {name: storage.fingerprint(folder / name) for name in (_SAMPLES, _LABELS)}
+    _FORMAT.save(folder / _INDEX, index | {"files": files})
 
 
 def is_stored(folder: Path) -> bool:
-    return all((folder / name).exists() for name in (_INDEX, _SAMPLES, _LABELS))
+    """Whether the store is there and undamaged."""
+    return storage.all_intact(folder / _INDEX, _FORMAT)
 
 
 class StoredRows(Rows):
