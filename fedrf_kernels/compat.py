@@ -77,7 +77,7 @@ class _DropIn(nn.Module):
             scatter = (z - z.mean(0)).square().sum()
         else:
             sums = z.sum(0, dtype=widest_dtype(z.device))
-            totals = self._ranks.add(torch.cat([sums, sums.new_full((1,), count)]))
+            totals = self._ranks.add(torch.cat([sums, sums.new_full((1,), z.shape[0])]))
             mean, count = (totals[:-1] / totals[-1]).to(z.dtype), totals[-1]
             scatter = self._ranks.add((z - mean).square().sum().to(sums.dtype))
         return scatter + (scatter == 0), count
@@ -216,10 +216,10 @@ class MMDLoss(_DropIn):
             sigmas: Given = tuple((self.fix_sigma * self.kernel_mul**j / 2) ** 0.5 for j in range(first, last + 1))
         else:
             scatter, count = self._scatter(batch)
-            like = {"dtype": scatter.dtype, "device": scatter.device}
-            sigmas = (
-                torch.logspace(first, last, self.kernel_num, self.kernel_mul, **like) * (scatter / (count - 1))
-            ).sqrt()  # type: ignore[call-overload]
+            powers = torch.logspace(
+                first, last, self.kernel_num, self.kernel_mul, device=scatter.device, dtype=scatter.dtype
+            )
+            sigmas = (powers * (scatter / (count - 1))).sqrt()
         return self.kernel_num * self._mmd(batch, sigmas)
 
 

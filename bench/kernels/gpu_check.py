@@ -55,14 +55,14 @@ def _equal_bits(variant: Variant, rows: int, count: int, device: str, runs: int)
 
 def _captured(name: str, rows: int) -> Result:
     """A replayed graph must follow its inputs, ``resample()`` and LMMD's schedule, as an eager twin does."""
-    make: Callable[[], Any] = {
+    makers: dict[str, Callable[[], Any]] = {
         "RFMMDLoss": partial(fk.RFMMDLoss, sampling="orthogonal"),
         "mmd": lambda: fk.mmd,
         "LMMDLoss": partial(fk.compat.LMMDLoss, 4, max_iter=10),
-    }[name]
+    }
     x, y = torch.randn(2, rows, 300, device="cuda").unbind()
     labels = [torch.arange(rows, device="cuda") % 4, y[:, :4].softmax(1)] * (name == "LMMDLoss")
-    ours, twin, side, graph = make(), make(), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    ours, twin, side, graph = makers[name](), makers[name](), torch.cuda.Stream(), torch.cuda.CUDAGraph()
 
     def step(loss: Any) -> list[Tensor]:
         leaf = x.detach().requires_grad_()

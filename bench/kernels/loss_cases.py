@@ -11,10 +11,10 @@ from torch import Tensor
 import fedrf_kernels as fk
 
 from .measure import Case, Entry
-from .sketch_cases import Shape, our_facts, plain_sketch, sketch_case
+from .sketch_cases import Shape, our_facts, sketch_case
 
 
-def _samples(shape: Shape, device: torch.device) -> list[Tensor]:
+def samples(shape: Shape, device: torch.device) -> list[Tensor]:
     torch.manual_seed(0)
     return [(torch.randn(shape.n, shape.dim, device=device) + shift).to(shape.dtype) for shift in (0, 0.25)]
 
@@ -26,32 +26,11 @@ def _overhead(shape: Shape, device: torch.device) -> Case:
         Entry("two sketches", lambda: lambda x, y: sketch(x) - sketch(y), facts=our_facts(device, shape)),
         Entry("RFMMDLoss", lambda: fk.RFMMDLoss(num_frequencies=shape.num_frequencies), facts=our_facts(device, shape)),
     ]
-    return Case("loss", _samples(shape, device), entries, shape.facts())
-
-
-def _everyday(device: torch.device) -> Case:
-    shape = Shape(128, 2048)
-    omega = fk.RandomFeatures(shape.dim, bandwidth=1.0).omega.to(device, torch.float32)
-    upper = torch.triu_indices(2 * shape.n, 2 * shape.n, 1, device=device).unbind()
-    signs = torch.cat([torch.ones(shape.n, 1), -torch.ones(shape.n, 1)]).to(device) / shape.n
-
-    def eager(distances: Callable[[Tensor], Tensor], x: Tensor, y: Tensor) -> Tensor:
-        pooled = torch.cat([x, y])
-        pairs = distances(pooled.detach())
-        median = pairs.where(pairs > 0, torch.nan).nanmedian(0).values
-        return plain_sketch(pooled, 1 / median, omega, signs).square().sum()
-
-    entries = [
-        Entry("RFMMDLoss", fk.RFMMDLoss, facts=our_facts(device, shape)),
-        Entry("eager", lambda: partial(eager, torch.nn.functional.pdist)),
-        # Quicker on some machines, but it takes equal rows for distinct ones.
-        Entry("eager, Gram median", lambda: partial(eager, lambda z: torch.cdist(z, z)[upper])),
-    ]
-    return Case("everyday", _samples(shape, device), entries, shape.facts(), truth=fk.rf_mmd)
+    return Case("loss", samples(shape, device), entries, shape.facts())
 
 
 def _classes(shape: Shape, device: torch.device) -> Case:
-    x, omega = _samples(shape, device)[0], torch.randn(shape.num_frequencies, shape.dim, device=device).bfloat16()
+    x, omega = samples(shape, device)[0], torch.randn(shape.num_frequencies, shape.dim, device=device).bfloat16()
     classes = torch.nn.functional.one_hot(torch.arange(shape.n, device=device) % 10) / shape.n
     sketch = partial(fk.sketch, omega=omega, scale=shape.dim**-0.5)
     facts = our_facts(device, replace(shape, groups=10)) | {"groups": 10}
@@ -64,7 +43,6 @@ def _classes(shape: Shape, device: torch.device) -> Case:
 
 def loss_cases(shapes: Sequence[Shape], device: torch.device) -> Iterator[Case]:
     yield from (_overhead(shape, device) for shape in shapes)
-    yield _everyday(device)
     yield from (_classes(shape, device) for shape in shapes if shape.dim == 256)
 
 
@@ -116,7 +94,7 @@ def _geomloss(backend: str, sigma: float, rows: int) -> Callable[..., Tensor]:
 def drop_in_cases(device: torch.device, patient: bool) -> Iterator[Case]:
     shape = Shape(128, 2048)
     entries = [Entry("compat.MMDLoss", fk.compat.MMDLoss), Entry("broadcast", lambda: _broadcast_mmd)]
-    yield Case("deepda", _samples(shape, device), entries, shape.facts(), truth=_broadcast_mmd)
+    yield Case("deepda", samples(shape, device), entries, shape.facts(), truth=_broadcast_mmd)
 
     shape, sigma = Shape(8192, 64), 128**0.5
     exact = partial(fk.mmd, bandwidth=sigma)
@@ -128,10 +106,8 @@ def drop_in_cases(device: torch.device, patient: bool) -> Iterator[Case]:
         entries.append(
             Entry(f"geomloss {backend}", build, same_result=rows == shape.n, capturable=False, facts={"n": rows})
         )
-    yield Case("geomloss", _samples(shape, device), entries, shape.facts(), truth=exact)
+    yield Case("geomloss", samples(shape, device), entries, shape.facts(), truth=exact)
 
     shape = Shape(32_768, 64)
     entries = [Entry("RFMMDLoss", fk.RFMMDLoss, facts=our_facts(device, shape)), Entry("mmd", lambda: fk.mmd)]
-    yield Case(
-        "exact", _samples(shape, device), entries, shape.facts(), truth=lambda x, y: fk.mmd(x.float(), y.float())
-    )
+    yield Case("exact", samples(shape, device), entries, shape.facts(), truth=lambda x, y: fk.mmd(x.float(), y.float()))

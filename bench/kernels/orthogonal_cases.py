@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -54,7 +55,7 @@ def _case(shape: Shape, device: torch.device, ragged: bool) -> Case:
     torch.compiler.reset()
     x, options = torch.randn(shape.n, shape.dim, device=device), {"num_frequencies": shape.num_frequencies}
     features = fk.RandomFeatures(shape.dim, bandwidth=shape.dim**0.5, sampling="orthogonal", **options).to(device)  # type: ignore[arg-type]
-    plain = {"scale": features.scale, "omega": features.omega.float(), "weights": None}
+    plain: dict[str, Any] = {"scale": features.scale, "omega": features.omega.float(), "weights": None}
     entries = [
         Entry("fedrf", lambda: features.sketch, facts=our_facts(device, shape)),
         Entry("compile", lambda: partial(torch.compile(plain_sketch, dynamic=False), **plain)),

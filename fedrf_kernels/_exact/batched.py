@@ -16,9 +16,13 @@ def form(
     """As ``tiles.form``, with one more leading dimension in every tensor."""
     left = v @ mix
     if cpp and kernel in CPP_KERNELS and not need_gammas:
-        return *native().cpu_sets_form(z, v, left, gammas, CPP_KERNELS.index(kernel), need_z), torch.zeros_like(gammas)
+        potentials, z_grad = native().cpu_sets_form(z, v, left, gammas, CPP_KERNELS.index(kernel), need_z)
+        return potentials, z_grad, torch.zeros_like(gammas)
     step = max(1, (2**21 if z.is_cpu else working_bytes() // 8) // (8 * z.shape[1] * max(z.shape[1:])))
-    parts = [_form(*each, kernel) for each in zip(*(t.split(step) for t in (z, v, left, gammas)), strict=True)]
+    parts = [
+        _form(z[part], v[part], left[part], gammas[part], kernel)
+        for part in (slice(i, i + step) for i in range(0, len(z), step))
+    ]
     potentials, z_grad, gammas_grad = (torch.cat(each) for each in zip(*parts, strict=True))
     return potentials, z_grad, gammas_grad
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._runtime import proofs
 from .._runtime.backends import choose_backend
 from .._runtime.library import define
 from .._runtime.modes import no_autocast, transforming
@@ -25,12 +26,31 @@ def _form(
             a, b, c, d = (tensor[None] for tensor in arguments[:4])
             potentials, z_grad, gammas_grad = batched.form(a, b, c, d, *arguments[4:], cpp=True)
             return potentials[0], z_grad[0], gammas_grad[0]
-        if backend == "triton":
-            from .._triton import proven
-
-            if (result := proven.exact_form(*arguments)) is not None:
-                return result
+        if backend == "triton" and (result := _proven_form(*arguments)) is not None:
+            return result
         return tiles.form(*arguments, cpp=backend == "cpp")
+
+
+def _proven_form(
+    z: Tensor, v: Tensor, mix: Tensor, gammas: Tensor, kernel: str, need_z: bool, need_gammas: bool
+) -> tuple[Tensor, Tensor, Tensor] | None:
+    """By the Triton kernel, once it has proven itself on a small ragged input; or None."""
+    from .._triton import exact
+
+    def prove() -> None:
+        samples, dim = proofs.Samples(), z.shape[1]
+        rows, half = samples.like(z, proofs.FEWER_ROWS, dim), samples.like(mix, 18, 18)
+        rows[-1] = rows[-2] + 1e-3  # This pair's tile takes direct differences, where the kernel calls for them.
+        small = (rows, samples.like(v, len(rows), 18), half + half.T, (1 + samples.like(gammas).abs()) / dim)
+        a, b, c, d = (tensor.cpu().double() for tensor in small)
+        potentials, z_grad, gammas_grad = exact.form(*small, kernel, need_z, need_gammas)
+        actual = [potentials, z_grad if need_z else None, gammas_grad if need_gammas else None]
+        proofs.compare(actual, tiles.form(a, b, c, d, kernel, True, True, cpp=False), z.dtype)
+
+    def run() -> tuple[Tensor, Tensor, Tensor]:
+        return exact.form(z, v, mix, gammas, kernel, need_z, need_gammas)
+
+    return proofs.guarded(z.device, ("exact", z.shape[1], len(gammas), kernel, need_z, need_gammas), prove, run)
 
 
 def _fake_form(z: Tensor, v: Tensor, mix: Tensor, gammas: Tensor, *options: Any) -> tuple[Tensor, Tensor, Tensor]:

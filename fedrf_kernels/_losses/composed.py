@@ -10,10 +10,10 @@ from .._features.frequencies import Draw
 from .._features.kernels import PRODUCT_KERNELS
 from .._runtime.checks import refuse_if
 from .._runtime.modes import result_dtype, transforming, widest_dtype
+from .._runtime.rows import TAME
 from .._runtime.scratch import working_bytes
 from .._sketch.function import centered_sketch, to_origin
 from .._sketch.hadamard import project
-from .._sketch.reference import TAME
 from . import pool
 from .pair import Batch, Pair, make_estimator, weight_sums
 from .ranks import Ranks

@@ -110,7 +110,8 @@ def _on_gpu(batch: Batch, bandwidth: Given | str, settings: Settings, needs: Seq
     scratch = rows * (20 * dim + 4 * count + 40 * batch.classes) + count * (80 * batch.classes + 2 * dim)
     if rows > _MOST_ROWS or scratch > 2 * working_bytes() or hasattr(x, "fake_mode"):
         return None
-    from .._triton import configs, everyday
+    from .._triton import configs
+    from . import launches
 
     bands = bandwidth.numel() if isinstance(bandwidth, Tensor) else len(bandwidth) if type(bandwidth) is tuple else 1
     if draw is not None:
@@ -123,16 +124,23 @@ def _on_gpu(batch: Batch, bandwidth: Given | str, settings: Settings, needs: Seq
     )
 
     def prove() -> None:
-        _prove(batch, bandwidth, settings, needs, 131 if rows <= configs.FEW_ROWS else 333, bands)
+        _prove(
+            batch,
+            bandwidth,
+            settings,
+            needs,
+            proofs.FEWER_ROWS if rows <= configs.FEW_ROWS else proofs.MORE_ROWS,
+            bands,
+        )
 
-    return proofs.guarded(x.device, configuration, prove, lambda: everyday.loss(batch, bandwidth, settings, needs))
+    return proofs.guarded(x.device, configuration, prove, lambda: launches.loss(batch, bandwidth, settings, needs))
 
 
 def _prove(
     batch: Batch, bandwidth: Given | str, settings: Settings, needs: Sequence[bool], rows: int, bands: int
 ) -> None:
     """Compare the fused loss with the composed one, on a small ragged batch of the same kind."""
-    from .._triton import everyday
+    from . import launches
 
     samples, dim, classes = proofs.Samples(), batch.x.shape[1], min(batch.classes, 18)
     small = []
@@ -152,7 +160,7 @@ def _prove(
         bandwidth = sigmas
     draw = settings.draw and Draw(samples.like(settings.draw.omega), 1 + samples.like(settings.draw.tail) / 8)
     settings = settings._replace(draw=draw)
-    actual = everyday.loss(Batch(*small, classes, batch.normalised), bandwidth, settings, needs)  # type: ignore[call-arg, arg-type]
+    actual = launches.loss(Batch(*small, classes, batch.normalised), bandwidth, settings, needs)  # type: ignore[call-arg, arg-type]
 
     wide = [proofs.in_float64(tensor) for tensor in (*small, bandwidth if isinstance(bandwidth, Tensor) else None)]
     on_cpu = settings._replace(draw=draw and Draw(draw.omega.cpu(), draw.tail.cpu()), backend="reference")

@@ -7,10 +7,9 @@ from .._extension import native
 from .._runtime.backends import choose_backend
 from .._runtime.library import define
 from .._runtime.modes import result_dtype
+from .._runtime.rows import MEDIAN_ROWS
 from .pair import Pair, make_batch
 from .ranks import Ranks
-
-MEDIAN_ROWS = 256
 
 
 def median_bandwidth(

@@ -6,8 +6,8 @@ from torch import Tensor
 from .._features.bandwidth import Given, as_vector, frequency_scale
 from .._runtime.checks import check_device, check_matrix, check_tensor, refuse_if
 from .._runtime.modes import result_dtype, widest_dtype
+from .._runtime.rows import TAME
 from .._sketch.function import centered_sketch
-from .._sketch.reference import TAME
 from . import pool
 from .composed import kernel_sums
 from .pair import Batch, Pair

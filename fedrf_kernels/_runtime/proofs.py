@@ -21,6 +21,7 @@ from .._extension import cache_folder
 from .files import replacing
 from .modes import capturing, lasting_tensors, no_autocast
 
+FEWER_ROWS, MORE_ROWS = 131, 333  # Of a proof, on either side of the kernels' FEW_ROWS.
 _Result = TypeVar("_Result")
 _verdicts: dict[tuple[torch.device, tuple[object, ...]], bool] = {}
 _warned: set[torch.device] = set()
@@ -73,7 +74,7 @@ def unguarded() -> Iterator[None]:
 def guarded(
     device: torch.device, configuration: tuple[object, ...], prove: Callable[[], None], run: Callable[[], _Result]
 ) -> _Result | None:
-    """The result of ``run``, or None if the caller must take another path. ``prove`` raises if the kernels are wrong."""
+    """The result of ``run``, or None if another path must be taken. ``prove`` raises if the kernels are wrong."""
     if _unguarded:
         return run()
     key = device, configuration

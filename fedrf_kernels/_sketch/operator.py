@@ -1,6 +1,6 @@
 """The sketch's operators: their schemas, their shapes, and the route to each back end.
 
-They trust their arguments, which ``_sketch`` has checked:
+They trust their arguments, which ``function`` has checked:
 
 - ``x`` (n, dim), of any float dtype and strides; ``center`` (dim,), subtracted from each row;
 - ``weights`` (n, groups), or None for 1/n, and ``scale`` (N,), both in the result's dtype;
@@ -40,9 +40,9 @@ def _forward(
         if backend == "cpp" and len(x):
             return native().cpu_forward(x, omega, weights, scale, center, phases, working_bytes()), phases
         if backend == "triton" and len(x):
-            from .._triton import proven
+            from . import proven
 
-            if (result := proven.sketch_forward(x, omega, weights, scale, center, phases)) is not None:
+            if (result := proven.forward(proven.Inputs(x, omega, weights, scale, center), phases)) is not None:
                 return result, phases
         return reference.forward(x, dense(omega, len(scale), x.shape[1]), weights, scale, center), phases
 
@@ -70,9 +70,9 @@ def _backward(
         if backend == "cpp" and len(x):
             grads = native().cpu_backward(grad, x, omega, weights, scale, center, phases, needs, working_bytes())
         elif backend == "triton" and len(x):
-            from .._triton import proven
+            from . import proven
 
-            grads = proven.sketch_backward(grad, x, omega, weights, scale, center, phases, needs)
+            grads = proven.backward(grad, proven.Inputs(x, omega, weights, scale, center), phases, needs)
         if grads is None:
             grads = reference.backward(grad, x, dense(omega, len(scale), x.shape[1]), weights, scale, center, needs)
     likes = (x, omega, scale, scale)

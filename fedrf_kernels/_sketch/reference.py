@@ -1,26 +1,20 @@
 """The sketch and its gradients in plain PyTorch, a chunk of rows at a time.
 
 It serves float64, devices without a fused kernel and machines without a compiler, and every back
-end's second derivatives. The arguments are those of the operators in ``_ops``.
+end's second derivatives. The arguments are those of the operators in ``operator``.
 """
 
-import math
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from .._runtime.modes import no_autocast, widest_dtype
+from .._runtime.rows import clean_rows, normaliser
 from .._runtime.scratch import working_bytes
 
-TAME = 1e15  # In a row of weight 0, larger values and NaN are read as 0. Its square fits float32.
 _TEMPORARIES = 8  # Matrices of phases that are alive at once, at most.
 _CPU_CHUNK_BYTES = 2**21  # Larger chunks leave the cache, and their pages are faulted in anew each time.
-
-
-def normaliser(x: Tensor, omega: Tensor, weights: Tensor | None) -> float:
-    """1/√N, and the 1/n that stands for missing weights."""
-    return 1 / (math.sqrt(len(omega)) * (max(len(x), 1) if weights is None else 1))
 
 
 def chunks(x: Tensor, omega: Tensor) -> Iterator[slice]:
@@ -33,12 +27,6 @@ def chunks(x: Tensor, omega: Tensor) -> Iterator[slice]:
 
 def _chunk_weights(weights: Tensor | None, rows: slice, x: Tensor, like: Tensor) -> Tensor:
     return like.new_ones(len(x[rows]), 1) if weights is None else weights[rows]
-
-
-def clean_rows(x: Tensor, weights: Tensor | None, center: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """Rows as the sketch sees them: centred, and without what padding of weight 0 may hold that would overflow."""
-    x = x.to(dtype) if center is None else x.to(dtype) - center
-    return x if weights is None else torch.where((x.abs() < TAME) | (weights != 0).any(1, keepdim=True), x, 0)
 
 
 def forward(x: Tensor, omega: Tensor, weights: Tensor | None, scale: Tensor, center: Tensor | None) -> Tensor:

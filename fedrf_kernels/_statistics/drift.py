@@ -166,7 +166,7 @@ class _Pool:
         return torch.stack([broad, narrow, fine.diagonal().reciprocal() @ signs, plain])
 
     def plain_over_all(self, in_window: Tensor, x: Tensor, y: Tensor, random: np.random.Generator) -> Tensor:
-        """The plain MMD with these further rows of each side, by random features. They are permuted among themselves."""
+        """The plain MMD with these further rows of each side, by random features. They permute among themselves."""
         n, m = self.n + len(x), len(self.rows) - self.n + len(y)
         recipe = Recipe(max(1024, 1 << (self.rows.shape[1] - 1).bit_length()), "gaussian", "orthogonal", 0)
         omega, tail = shared_draw(recipe, self.rows.shape[1], self.rows.device)

@@ -51,7 +51,7 @@ def _few(names: list[str]) -> str:
 
 def _numbers(name: str, values: Any) -> np.ndarray:
     if np.ma.isMaskedArray(values):
-        values = values.astype(float).filled(np.nan)
+        values = np.ma.filled(values.astype(float), np.nan)
     # Pandas' own dtypes have a kind too, and their gaps become NaN.
     kind = getattr(getattr(values, "dtype", None), "kind", None) or np.asarray(values).dtype.kind
     if kind not in "biuf":

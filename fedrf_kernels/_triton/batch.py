@@ -7,8 +7,7 @@ numbered through x and then y. Weights have a column for each side and class, so
 import triton
 import triton.language as tl
 
-from .._losses.pool import MEDIAN_ROWS
-from .._sketch.reference import TAME
+from .._runtime.rows import MEDIAN_ROWS, TAME
 from .planes import split
 
 SLOTS = tl.constexpr(MEDIAN_ROWS)

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from .._runtime.rows import clean_rows, normaliser
 from .._runtime.scratch import ROW_ALIGNMENT, working_bytes
-from .._sketch.reference import clean_rows, normaliser
 from . import configs, launch
 
 _LONGEST_CHUNK = 2**22  # Rows. Within a chunk, sums are float32 and row numbers 32 bits.
@@ -14,7 +14,7 @@ _DEEPEST_SUM = 4096  # Rows in one product for Ω's gradient: tensor cores trunc
 
 
 def shape_of(x: Tensor, omega: Tensor, weights: Tensor | None) -> configs.Shape:
-    return configs.shape(*x.shape, x.dtype, omega.dtype, 1 if weights is None else weights.shape[1])
+    return configs.shape(x.shape[0], x.shape[1], x.dtype, omega.dtype, 1 if weights is None else weights.shape[1])
 
 
 class _Call:

@@ -87,6 +87,7 @@ def drop_ins(**random):
     lmmd = fk.compat.LMMDLoss(4, max_iter=3, **random)
     lmmd.curr_iter = 3
     return {
+        "energy": (fk.compat.SamplesLoss("energy"), ("x_weights", "x", "y_weights", "y")),
         "geomloss": (fk.compat.SamplesLoss("gaussian", blur=2.0, **random), ("x_weights", "x", "y_weights", "y")),
         "deepda": (fk.compat.MMDLoss(**random), ("x", "y")),
         "lmmd": (lmmd, ("x", "y", "x_labels", "y_labels")),
@@ -222,6 +223,18 @@ def test_the_schedule_of_lmmd_advances_in_place_on_the_device(card):
     counter = loss._iteration
     loss(*arguments)
     assert (counter.device, int(counter), loss.curr_iter) == (card.device, 2, 2)
+
+
+@pytest.mark.parametrize("kernel", ["gaussian", "energy", "polynomial"])
+def test_batches_and_groups_never_wait(either, kernel):
+    loss, data = fk.MMDLoss(kernel), batch(24, 24)
+    groups = {device: data["x_labels"].to(device) for device in (either.device, torch.device("cpu"))}
+    check(
+        either,
+        lambda d: loss(d["x"].view(2, 12, 5), d["y"].view(3, 8, 5)[:2], x_weights=d["x_weights"].view(2, 12)).sum(),
+        data,
+    )
+    check(either, lambda d: loss.between(d["x"], groups[d["x"].device], num_groups=4), data)
 
 
 def test_streams_and_tests_give_what_the_cpu_gives(either):

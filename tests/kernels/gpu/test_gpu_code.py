@@ -59,7 +59,7 @@ def test_the_losses_on_a_second_device():
 def test_the_check_for_users_runs_with_few_packages_and_reports_a_fault(tmp_path):
     code = f"""
         import sys
-        sys.modules.update(dict.fromkeys(["safetensors", "psutil", "pandas", "matplotlib", "scipy", "sklearn", "fedrf"]))
+        sys.modules.update(dict.fromkeys(["safetensors", "psutil", "pandas", "matplotlib", "scipy", "fedrf"]))
         from bench.kernels import gpu_check
         from fedrf_kernels._triton import launch
         def status(*arguments):

@@ -42,7 +42,7 @@ def test_a_compiled_loss_chooses_as_the_eager_one_does():
     torch.compiler.reset()
     loss, eager = fk.MMDLoss(num_frequencies=32), fk.MMDLoss(num_frequencies=32)
     loss.compile(fullgraph=True, backend="aot_eager")
-    for shape, method in (((20, 5), "exact"), ((900, 5), "random"), ((3, 20, 5), "exact")):
+    for shape, method in (((20, 5), "exact"), ((1000, 5), "random"), ((3, 20, 5), "exact")):
         x, y = torch.randn(shape), torch.randn(shape) + 1
         assert_within(value_and_gradients(loss, x, y), value_and_gradients(eager, x, y), 2e-5)
         assert loss.last_method == method

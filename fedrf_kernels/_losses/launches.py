@@ -8,16 +8,16 @@ import triton
 from torch import Tensor
 
 from .._features.bandwidth import Given, as_vector
-from .._losses.pair import Batch
-from .._losses.settings import Outcome, Settings
-from . import batch as kernels
-from . import configs, estimate, exact, launch
+from .._triton import batch as kernels
+from .._triton import configs, estimate, exact, launch
+from .pair import Batch
+from .settings import Outcome, Settings
 
 
 class _Prepared(NamedTuple):
     x: Tensor
     y: Tensor
-    index: Tensor
+    active: Tensor
     columns: Tensor
     table: Tensor
     sigmas: Tensor | None
