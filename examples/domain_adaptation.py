@@ -15,7 +15,7 @@ target, target_labels = 0.5 * images[1::2] + 0.8 * (torch.arange(64) % 2), label
 def train(mmd_weight: float) -> nn.Module:
     torch.manual_seed(0)
     extractor = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 32))
-    classifier, mmd = nn.Linear(32, 10), fk.RFMMDLoss(num_frequencies=256)
+    classifier, mmd = nn.Linear(32, 10), fk.MMDLoss()
     model = nn.Sequential(extractor, classifier)
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)
     for _ in range(400):
@@ -26,7 +26,6 @@ def train(mmd_weight: float) -> nn.Module:
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        mmd.resample()  # A network can learn to fool one fixed set of frequencies.
     return model
 
 

@@ -1,4 +1,4 @@
-"""A drift check on a stream: each day's sketch is compared with that of a reference period, and no row is kept."""
+"""A drift check: each day's readings are tested against a reference period, and an alarm names its cause."""
 
 import torch
 from torch import Tensor
@@ -6,28 +6,19 @@ from torch import Tensor
 import fedrf_kernels as fk
 
 
-def batch(day: int) -> Tensor:
-    rows = torch.randn(1000, 16)
-    rows[:, 3] *= 1.3 if day >= 7 else 1  # From day 7, one sensor is noisier.
-    return rows
-
-
-def sketch_of(day: int) -> fk.Sketch:
-    sketch = fk.Sketch(features)
-    for _ in range(10):
-        sketch.update(batch(day))
-    return sketch
+def readings(day: int, rows: int) -> Tensor:
+    values = torch.randn(rows, 16)
+    values[:, 3] *= 2 if day >= 7 else 1  # From day 7, one sensor is noisier.
+    return values
 
 
 torch.manual_seed(0)
-features = fk.RandomFeatures(16, bandwidth=fk.median_bandwidth(batch(0)))
-reference = sketch_of(0).merge(sketch_of(0))
-# Days known to be ordinary show how far apart sketches lie by chance.
-threshold = 2 * max(sketch_of(0).distance(reference) for _ in range(5))
+detector = fk.DriftDetector(readings(0, 600), level=0.01)
 
-alarms = []
+alarms = {}
 for day in range(1, 10):
-    distance = sketch_of(day).distance(reference)
-    print(f"day {day}: MMD {distance:.1e}{'  drift' if distance > threshold else ''}")
-    if distance > threshold:
-        alarms.append(day)
+    result = detector.test(readings(day, 200))
+    print(f"day {day}: p = {result.p_value:.3f}")
+    if result.drift:
+        alarms[day] = int(result.column_scores.argmax())
+        print(f"  drift, most of all in sensor {alarms[day]}; see rows {result.row_scores.topk(3).indices.tolist()}")

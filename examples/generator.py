@@ -27,6 +27,6 @@ for _ in range(250):
     optimizer.zero_grad()
     mmd(generator(torch.randn(4096, 4)), ring(4096)).backward()
     optimizer.step()
-    mmd.resample()
+    mmd.resample()  # A network can learn to fool one fixed set of frequencies.
 after = exact_distance()
 print(f"Exact MMD to the ring: {before:.4f} before, {after:.4f} after")

@@ -56,19 +56,23 @@ def power_cases(data: Path, random: np.random.Generator) -> Iterator[tuple[str, 
     yield "Gas, 10% of another batch", gas / gas.std(0), load("gas/batch6") / gas.std(0), 5
     yield "Normal, spread x 1.15", normal(), normal() * 1.15, 50
     yield "Normal, mean + 0.15", normal(), normal() + 0.15, 50
+    yield "Normal, one column's spread x 2", normal(), normal() * np.where(np.arange(16), 1, 2).astype(np.float32), 50
     common = [normal() + 2 * (normal()[:, :1] + shift) for shift in (0, 0.4)]
     yield "Correlated, along the main axis", common[0], common[1], 50
 
 
 def _power(args: argparse.Namespace, random: np.random.Generator) -> Iterator[dict[str, Any]]:
     for case, own, other, foreign in power_cases(args.data, random):
-        alarms = dict.fromkeys(DETECTORS, 0)
-        for _ in range(args.trials):
+        alarms, ranked = dict.fromkeys(DETECTORS, 0), []
+        for trial in range(args.trials):
             rows = random.permutation(own)
             window = np.concatenate([rows[600 : 650 - foreign], random.permutation(other)[:foreign]])
             for name, fit in DETECTORS.items():
                 alarms[name] += fit(rows[:600])(window) <= 0.05
-        yield {"case": case, "trials": args.trials, **alarms}
+            if foreign < 50 and trial < 20:
+                scores = fk.DriftDetector(rows[:600]).test(window).row_scores
+                ranked.append((scores[-foreign:, None] > scores[:-foreign]).mean())
+        yield {"case": case, "trials": args.trials, **alarms, "rows_auroc": f"{np.mean(ranked):.2f}" if ranked else ""}
 
 
 def _level(args: argparse.Namespace, random: np.random.Generator) -> Iterator[dict[str, Any]]:

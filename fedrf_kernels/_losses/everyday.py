@@ -43,9 +43,8 @@ def everyday_loss(batch: Batch, bandwidth: Given | str, settings: Settings) -> t
                 outcome = _on_gpu(batch, bandwidth, settings, needs)
     if outcome is None:
         return None
-    return _WithGradients.apply(
-        outcome, _composer(batch.classes, batch.normalised, bandwidth, settings), *inputs
-    ), outcome.median
+    compose = _composer(batch.classes, batch.normalised, bandwidth, settings)
+    return _WithGradients.apply(outcome, compose, *inputs), outcome.median
 
 
 def everyday_groups_loss(
@@ -124,14 +123,8 @@ def _on_gpu(batch: Batch, bandwidth: Given | str, settings: Settings, needs: Seq
     )
 
     def prove() -> None:
-        _prove(
-            batch,
-            bandwidth,
-            settings,
-            needs,
-            proofs.FEWER_ROWS if rows <= configs.FEW_ROWS else proofs.MORE_ROWS,
-            bands,
-        )
+        size = proofs.FEWER_ROWS if rows <= configs.FEW_ROWS else proofs.MORE_ROWS
+        _prove(batch, bandwidth, settings, needs, size, bands)
 
     return proofs.guarded(x.device, configuration, prove, lambda: launches.loss(batch, bandwidth, settings, needs))
 
@@ -147,13 +140,14 @@ def _prove(
     for place, tensor in enumerate(batch.tensors()):
         side, size = place % 2, (rows - 60, 60)[place % 2]
         if place < 2:
-            values = samples.normal(size, dim) + 0.5 * side
+            values = samples.normal(size, dim) + side
         elif tensor is not None and tensor.ndim == 2:
             values = samples.normal(size, classes).abs().ceil()
         else:
             values = torch.arange(size, device="cpu") % classes if place > 3 else samples.normal(size).abs().floor()
         small.append(None if tensor is None else values.to(tensor.device, tensor.dtype))
-    sigmas = tuple((1 + band / bands) * dim**0.5 for band in range(bands))
+    # At σ = √dim the loss peaks, and a gradient of nearly 0 has no relative error to speak of.
+    sigmas = tuple((2 + band / bands) * dim**0.5 for band in range(bands))
     if isinstance(bandwidth, Tensor):
         bandwidth = torch.tensor(sigmas, device="cpu").to(bandwidth.device, bandwidth.dtype)
     elif not isinstance(bandwidth, str):

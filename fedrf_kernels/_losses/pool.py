@@ -1,12 +1,14 @@
 """What a loss reads from a few pooled rows: a centre and the median distance. Nothing waits for the device."""
 
+import functools
+
 import torch
 from torch import Tensor
 
 from .._extension import native
 from .._runtime.backends import choose_backend
 from .._runtime.library import define
-from .._runtime.modes import result_dtype
+from .._runtime.modes import eager, lasting_tensors, result_dtype
 from .._runtime.rows import MEDIAN_ROWS
 from .pair import Pair, make_batch
 from .ranks import Ranks
@@ -38,6 +40,14 @@ def _spread(slot: Tensor, count: Tensor | int, quota: Tensor | int) -> Tensor:
     return start + (slot * 2654435761 // 4096) % (end - start).clamp_min(1)
 
 
+def _picks(count: int, quota: int, device: torch.device) -> Tensor:
+    with lasting_tensors():
+        return _spread(torch.arange(quota, device=device), count, quota)
+
+
+_cached_picks = functools.lru_cache(maxsize=16)(_picks)
+
+
 def _running_count(x: Tensor, weights: Tensor | None) -> tuple[Tensor | None, Tensor]:
     """For each row, the rows of nonzero weight up to it (None if all are); and their number."""
     if weights is None or x.shape[0] == 0:
@@ -57,8 +67,8 @@ def sample_rows(pair: Pair, size: int, ranks: Ranks | None = None) -> Tensor:
     if pair.x_weights is None and pair.y_weights is None and ranks is None and not torch.compiler.is_compiling():
         total = len(x) + len(y)
         if total > size:
-            quotas = (len(x) * size // total, len(y) * size // total)
-            x, y = (s[_spread(torch.arange(q, device=device), len(s), q)] for s, q in zip((x, y), quotas, strict=True))
+            picks = _cached_picks if eager(device) and x.is_cpu and type(x) is Tensor else _picks
+            x, y = (side.index_select(0, picks(len(side), len(side) * size // total, device)) for side in (x, y))
         return torch.cat([x, y]).to(dtype)
 
     running, own_counts = zip(*(_running_count(rows, weights) for rows, weights in pair.sides()), strict=True)

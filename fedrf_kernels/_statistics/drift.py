@@ -41,7 +41,7 @@ class DriftResult:
     drift: bool
     p_value: float
     row_scores: Any
-    """For each row, how well it can be told from the reference. They rank the rows of one window."""
+    """For each row, how well it can be told from the reference: from 0 to 1. They rank the rows of one window."""
     column_scores: Any
     """For each column, how far its own distribution has moved: from 0 to 1."""
 
@@ -103,15 +103,15 @@ class DriftDetector:
 
     def _p_value(self, pool: "_Pool", window_rest: Tensor, random: np.random.Generator) -> float:
         """Of the smallest among several statistics' p-values, calibrated on the same permutations."""
-        count = max(1000, math.ceil(10 / self.level))
+        count = max(1000, math.ceil(20 / self.level))  # With fewer, no handicapped statistic could reach the level.
         in_window = np.tile(np.arange(len(pool.rows)) >= pool.n, (count, 1))
         random.permuted(in_window[1:], axis=1, out=in_window[1:])  # The first stays as observed.
         sides = torch.from_numpy(in_window.T.copy())
         statistics, reference_rest = pool.statistics(sides), self._rows[_REFERENCE_ROWS:]
         # A handicap multiplies a p-value, so that the specialists take little of the level from the all-rounder.
-        handicaps = torch.tensor([1, 8, 8, 1 if len(window_rest) else 4])
+        handicaps = torch.tensor([1, 8, 8, 8, 1 if len(window_rest) else 4])
         if len(reference_rest) or len(window_rest):
-            statistics[3] = pool.plain_over_all(sides, reference_rest, window_rest, random)
+            statistics[-1] = pool.plain_over_all(sides, reference_rest, window_rest, random)
         tolerance = 1e-6 * statistics.abs().amax(1, keepdim=True)  # A tie must count, however it was rounded.
         ranks = count - torch.searchsorted(statistics.sort().values, statistics - tolerance)
         best = (ranks * handicaps[:, None]).amin(0)
@@ -157,13 +157,22 @@ class _Pool:
         return torch.cholesky_inverse(torch.linalg.cholesky(k))
 
     def statistics(self, in_window: Tensor) -> Tensor:
-        """For each column of sides: two whitened MMDs, how isolated the window's rows are, and the plain MMD."""
+        """For each column of sides: two whitened MMDs, the window's isolation, its worst column, the plain MMD."""
         signs = torch.where(in_window, 1 / (len(self.rows) - self.n), -1 / self.n).double()
         wide, fine = self._inverse(*_BROAD), self._inverse(*_FINE)
         # With a unit diagonal, a row's similarity to itself adds no noise, and isolation is left to its own statistic.
         matrices = [-each * each.diagonal().rsqrt().outer(each.diagonal().rsqrt()) for each in (wide, fine)]
         broad, narrow, plain = (((matrix @ signs) * signs).sum(0) for matrix in (*matrices, self._kernel(1)))
-        return torch.stack([broad, narrow, fine.diagonal().reciprocal() @ signs, plain])
+        return torch.stack([broad, narrow, fine.diagonal().reciprocal() @ signs, self._worst_column(signs), plain])
+
+    def _worst_column(self, signs: Tensor) -> Tensor:
+        """The largest change in one column's place or spread, by ranks. Among many columns, a kernel dilutes it."""
+        columns = self.rows.T.contiguous()
+        ordered = columns.sort().values
+        ranks = torch.searchsorted(ordered, columns) + torch.searchsorted(ordered, columns, right=True) - len(self.rows)
+        scores = torch.cat([ranks, ranks.square()]).double()
+        scores = scores - scores.mean(1, keepdim=True)
+        return ((scores / scores.std(1, keepdim=True).clamp_min(1)) @ signs).abs().amax(0)
 
     def plain_over_all(self, in_window: Tensor, x: Tensor, y: Tensor, random: np.random.Generator) -> Tensor:
         """The plain MMD with these further rows of each side, by random features. They permute among themselves."""
@@ -183,6 +192,8 @@ class _Pool:
         return (sketch(self.rows, ~in_window) + rest).square().sum(1)
 
     def row_scores(self) -> Tensor:
-        """The side of each of the window's rows, from 0 to 1, as a kernel ridge regression fits it."""
-        sides = (torch.arange(len(self.rows)) >= self.n).double()
-        return (sides - self._inverse(1.0, 1.0) @ (sides - sides.mean()))[self.n :]
+        """The side of each of the window's rows as a ridge regression fits it, raised towards 1 if the row is alone."""
+        sides, inverse = (torch.arange(len(self.rows)) >= self.n).double(), self._inverse(1.0, 1.0)
+        fitted = (sides - inverse @ (sides - sides.mean())).clamp(0, 1)
+        alone = (inverse.diagonal().reciprocal() - 1).clamp(0, 1)  # Its variance, given all other rows.
+        return (fitted + (1 - fitted) * alone)[self.n :]

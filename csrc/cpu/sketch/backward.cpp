@@ -17,7 +17,7 @@ struct BackwardSpace {
         sines(arena.panels(frequency_chunk(problem))),
         sine_factors(arena.panels(frequency_chunk(problem))),
         x_grad(arena.panels(padded_width(problem))),
-        weights_grad(arena.panels(round_up(problem.groups, 4))),
+        weights_grad(arena.panels(round_up(problem.groups, kLanes))),
         omega(arena.floats(frequency_chunk(problem) * kColumns)) {}
 
   Block block;

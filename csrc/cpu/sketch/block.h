@@ -10,32 +10,16 @@ namespace fedrf::cpu {
 
 constexpr int64_t kDepth = 256;  // Columns of Ω per pass: a strip stays in L1, and the block's share of x in L2.
 
-// out[column · out_step + row] = in[row · in_step + column], for sizes that are multiples of 4.
-inline void transpose(const float* in, int64_t in_step, int64_t rows, int64_t columns, float* out, int64_t out_step) {
-  typedef float Quad __attribute__((vector_size(16), aligned(4), may_alias));
-  const auto low = [](Quad a, Quad b) { return Quad{a[0], b[0], a[1], b[1]}; };
-  const auto high = [](Quad a, Quad b) { return Quad{a[2], b[2], a[3], b[3]}; };
-  for (int64_t j = 0; j < columns; j += 4) {
-    for (int64_t i = 0; i < rows; i += 4) {
-      const auto from = [&](int r) -> Quad { return *reinterpret_cast<const Quad*>(in + (i + r) * in_step + j); };
-      const Quad a = low(from(0), from(2)), b = low(from(1), from(3));
-      const Quad c = high(from(0), from(2)), d = high(from(1), from(3));
-      const Quad turned[4] = {low(a, b), high(a, b), low(c, d), high(c, d)};
-      FEDRF_UNROLL for (int r = 0; r < 4; ++r) *reinterpret_cast<Quad*>(out + (j + r) * out_step + i) = turned[r];
-    }
-  }
-}
-
 // Rows of the panels that hold the samples or their gradient.
 inline int64_t padded_width(const Problem& problem) {
-  return problem.transform.width ? problem.transform.width : round_up(problem.dim, 4);
+  return problem.transform.width ? problem.transform.width : round_up(problem.dim, kLanes);
 }
 
 class Block {
  public:
   Block(const Problem& problem, Arena& arena)
       : x(arena.panels(padded_width(problem))),
-        weights(arena.panels(round_up(problem.groups, 4))),
+        weights(arena.panels(round_up(problem.groups, kLanes))),
         problem_(problem),
         strip_(arena.floats(std::max(kTileRows * kDepth, kChunk * kLanes))) {}
 
@@ -110,7 +94,7 @@ class Block {
     });
   }
 
-  // With a transform, a panel holds one strip after another: all columns of kLanes samples.
+  // Visits each kLanes samples. With a transform, a panel holds all columns of one such strip after another.
   template <class Visit>
   void for_each_strip(Panels of, Visit visit) const {
     for (int64_t strip = 0; strip < panels * kTileVectors; ++strip) {
@@ -131,39 +115,40 @@ class Block {
 
   // Writes panels, whose row 0 is the first of `columns`, to the block's rows of a dense matrix.
   void store(Panels from, const Matrix& to, Range columns) const {
-    with_type(to, [&](auto* data) {
-      float buffer[kPanelWidth * kSpan];
-      for (int64_t panel = 0; panel < panels; ++panel) {
-        const Range lanes = part(rows.begin + panel * kPanelWidth, kPanelWidth, rows.end);
-        for (int64_t k = 0; k < columns.size(); k += kSpan) {
-          const int64_t count = std::min(kSpan, columns.size() - k);
-          transpose(from.floats(panel, k), kPanelWidth, round_up(count, 4), kPanelWidth, buffer, kSpan);
-          for (int64_t i = 0; i < lanes.size(); ++i) {
-            auto* out = data + (lanes.begin + i) * to.row_step + columns.begin + k;
-            for (int64_t c = 0; c < count; ++c) out[c] = buffer[i * kSpan + c];
-          }
-        }
+    alignas(64) float buffer[kLanes * kPiece];
+    for_each_piece(columns.size(), [&](Range lanes, Range piece, int64_t panel, int v) {
+      const Range place{columns.begin + piece.begin, columns.begin + piece.end};
+      const Target target(to, lanes, place, buffer);
+      for (int64_t k = 0; k < piece.size(); k += kLanes) {
+        Vec square[kLanes];
+        FEDRF_UNROLL for (int c = 0; c < kLanes; ++c) square[c] = from.at(panel, piece.begin + k + c)[v];
+        transpose_square(square);
+        FEDRF_UNROLL for (int i = 0; i < kLanes; ++i) vector_at(target.data + i * target.step + k) = square[i];
       }
+      target.finish();
     });
   }
 
  private:
-  static constexpr int64_t kSpan = 4096 / kPanelWidth;  // Columns transposed at once, within L1.
+  template <class Visit>
+  void for_each_piece(int64_t width, Visit visit) const {
+    for_each_strip(x, [&](Range lanes, Vec*, int64_t panel, int v) {
+      for (int64_t k = 0; k < width; k += kPiece) visit(lanes, part(k, kPiece, width), panel, v);
+    });
+  }
 
   void load(const Matrix& from, int64_t width, const float* center, Panels to) const {
-    float buffer[kPanelWidth * kSpan];
-    for (int64_t panel = 0; panel < panels; ++panel) {
-      const Range lanes = part(rows.begin + panel * kPanelWidth, kPanelWidth, rows.end);
-      for (int64_t k = 0; k < width; k += kSpan) {
-        const int64_t count = std::min(kSpan, width - k), step = round_up(count, 4);
-        if (lanes.size() < kPanelWidth || count < step) std::fill_n(buffer, kPanelWidth * step, 0.f);
-        read(from, lanes, {k, k + count}, buffer, step);
-        for (int64_t i = 0; center && i < lanes.size(); ++i) {
-          for (int64_t c = 0; c < count; ++c) buffer[i * step + c] -= center[k + c];
+    for_each_piece(width, [&](Range lanes, Range piece, int64_t panel, int v) {
+      const Source source(from, lanes, piece, center);
+      for (int64_t k = 0; k < piece.size(); k += kLanes) {
+        Vec square[kLanes];
+        FEDRF_UNROLL for (int i = 0; i < kLanes; ++i) {
+          square[i] = vector_at(source.data + i * source.step + k) - vector_at(source.center + k);
         }
-        transpose(buffer, step, kPanelWidth, step, to.floats(panel, k), kPanelWidth);
+        transpose_square(square);
+        FEDRF_UNROLL for (int c = 0; c < kLanes; ++c) to.at(panel, piece.begin + k + c)[v] = square[c];
       }
-    }
+    });
   }
 
   const Problem& problem_;

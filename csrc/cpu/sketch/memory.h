@@ -1,4 +1,4 @@
-// A thread's scratch, and reading matrices of any dtype and strides.
+// A thread's scratch, and reading and writing matrices of any dtype and strides.
 #pragma once
 
 #include <c10/util/BFloat16.h>
@@ -57,6 +57,60 @@ inline void read(const Matrix& matrix, Range rows, Range columns, float* __restr
     }
   });
 }
+
+constexpr int64_t kPiece = 256;  // Columns of kLanes rows that are handled at once, within the first-level cache.
+
+FEDRF_INLINE Vec& vector_at(const float* address) { return *reinterpret_cast<Vec*>(const_cast<float*>(address)); }
+
+// Whether these rows and columns can be read and written in place, as whole vectors.
+inline bool is_whole(const Matrix& matrix, Range rows, Range columns) {
+  return matrix.dtype == Dtype::kFloat32 && matrix.column_step == 1 && rows.size() == kLanes &&
+         columns.size() % 16 == 0;
+}
+
+// A piece of kLanes rows and of the centre as floats, padded with zeros to a multiple of 16 columns.
+struct Source {
+  Source(const Matrix& from, Range rows, Range columns, const float* whole_center) {
+    const int64_t filled = round_up(columns.size(), 16);
+    if (is_whole(from, rows, columns)) {
+      step = from.row_step, data = static_cast<const float*>(from.data) + rows.begin * step + columns.begin;
+    } else {
+      step = filled, data = buffer;
+      if (rows.size() < kLanes) std::fill_n(buffer, kLanes * step, 0.f);
+      for (int i = 0; i < kLanes; ++i) std::fill_n(buffer + (i + 1) * step - 16, 16, 0.f);
+      read(from, rows, columns, buffer, step);
+    }
+    std::fill_n(center, filled, 0.f);
+    if (whole_center) std::copy_n(whole_center + columns.begin, columns.size(), center);
+  }
+
+  alignas(64) float buffer[kLanes * kPiece], center[kPiece];
+  const float* data;
+  int64_t step;
+};
+
+// Where to write such a piece of a contiguous matrix: in place, or to a buffer that `finish` copies.
+struct Target {
+  Target(const Matrix& to, Range rows, Range columns, float* buffer)
+      : to(to), rows(rows), columns(columns), whole(is_whole(to, rows, columns)),
+        step(whole ? to.row_step : round_up(columns.size(), 16)),
+        data(whole ? static_cast<float*>(to.data) + rows.begin * step + columns.begin : buffer) {}
+
+  void finish() const {
+    if (whole) return;
+    with_type(to, [&](auto* out) {
+      for (int64_t i = 0; i < rows.size(); ++i) {
+        std::copy_n(data + i * step, columns.size(), out + (rows.begin + i) * to.row_step + columns.begin);
+      }
+    });
+  }
+
+  const Matrix& to;
+  const Range rows, columns;
+  const bool whole;
+  const int64_t step;
+  float* const data;
+};
 
 // Asks for a rectangle ahead of `read`. The hardware does not foresee short pieces of many rows.
 inline void prefetch(const Matrix& matrix, Range rows, Range columns) {

@@ -133,16 +133,17 @@ void backward_by_strips(const Problem& problem, const Upstream& upstream, Range 
       const Vec weights = load_weights(problem, lanes);
       first_stage(problem, lanes, weights == 0.f, turned);
       std::fill_n(turned_grad, width, Vec{});
-      const int64_t steps = space.slots / kAtOnce + space.slots / 16 * 2;
-      Lookahead ahead(problem.x, part(lanes.end, kLanes, rows.end), problem.dim, steps);
+      Lookahead ahead(problem.x, part(lanes.end, kLanes, rows.end), problem.dim, space.slots / 8);
+      // Wide rows of the gradient would come too fast for the memory, and hold up the arithmetic.
+      Lookahead results(gradients.x, problem.dim <= 512 ? lanes : Range{}, problem.dim, space.slots / kAtOnce);
       for (int64_t j = 0; j < count; j += kChunk) {
         gather(problem.transform, j, turned, space.chunk, ahead);
         pass<16>(space.chunk, kChunk, 16);
         const float *turns = problem.turns + j, *offset = upstream.offset + j, *amplitude = space.amplitude + j;
         if (gradients.scale_sums) {
-          slopes<true>(turns, offset, amplitude, weights, space.chunk, space.sums + j, ahead);
+          slopes<true>(turns, offset, amplitude, weights, space.chunk, space.sums + j, results);
         } else {
-          slopes<false>(turns, offset, amplitude, weights, space.chunk, nullptr, ahead);
+          slopes<false>(turns, offset, amplitude, weights, space.chunk, nullptr, results);
         }
         if (!gradients.x.data) continue;
         pass<16>(space.chunk, kChunk, 16);

@@ -29,10 +29,10 @@ def test_each_configuration_compiles_fits_and_uses_tensor_cores(arch):
 def test_the_hardest_configurations_compile_for_blackwell_and_the_check_can_fail():
     code = """
         from unittest import mock
-        hard = [SketchVariant(100, FP32, FP32), LossVariant(600, None)]
+        hard = [SketchVariant(100, FP32, FP32), SketchVariant(100, FP32), LossVariant(600, None)]
         assert not (faults := check(100, hard)), faults
         with mock.patch.dict(CARDS, {100: CARDS[90]}):  # With Hopper's tiles and stages.
-            faults = " ".join(check(100, hard[:1]))
+            faults = " ".join(check(100, hard[:2]))
         assert all(each in faults for each in ("shared memory", "tensor memory", "too early")), faults
     """
     run_python(f"        {IMPORTS}" + code, TRITON_INTERPRET=None)

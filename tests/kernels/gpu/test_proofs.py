@@ -47,7 +47,7 @@ def sketch(device, dim, backend):
 def exact(device, dim, backend):
     torch.manual_seed(1)
     x, y = torch.randn(2, 20, dim, device=device)
-    return value_and_gradients(partial(fk.mmd, bandwidth=2.0, backend=backend), x, y + 1)
+    return value_and_gradients(partial(fk.mmd, bandwidth=dim**0.5, backend=backend), x, y + 1)
 
 
 def fails_to_compile(kernel, arguments):
