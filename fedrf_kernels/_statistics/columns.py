@@ -10,13 +10,18 @@ def order_statistics(rows: Tensor) -> Tensor:
     """``(dim, at most 1024)``: each column's values in order, evenly thinned out."""
     count = min(len(rows), _KEPT)
     places = (2 * torch.arange(count, device=rows.device) + 1) * len(rows) // (2 * count)
-    return torch.cat([part.T.sort().values[:, places].cpu().double() for part in rows.split(64, 1)])
+    return torch.cat([part.T.contiguous().sort().values[:, places].cpu().double() for part in rows.split(64, 1)])
 
 
 def column_distances(first: Tensor, second: Tensor) -> Tensor:
     """From ``order_statistics``: the energy distance over 2 E|x − y|. It is 0 for equal columns, and at most 1."""
     apart = 2 * _mean_gap(first, second)
-    return ((apart - _mean_gap(first, first) - _mean_gap(second, second)) / apart).nan_to_num(0.0).clamp(0, 1)
+    return ((apart - _own_gap(first) - _own_gap(second)) / apart).nan_to_num(0.0).clamp(0, 1)
+
+
+def _own_gap(a: Tensor) -> Tensor:
+    count = a.shape[1]
+    return (a - a[:, :1]) @ torch.arange(1 - count, count, 2, dtype=a.dtype, device=a.device) * 2 / count**2
 
 
 def _mean_gap(a: Tensor, b: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize, pad
 
 from .._features.frequencies import Recipe, shared_draw
 from .._losses.pair import check_samples
@@ -112,7 +113,7 @@ class DriftDetector:
         handicaps = torch.tensor([1, 8, 8, 8, 1 if len(window_rest) else 4])
         if len(reference_rest) or len(window_rest):
             statistics[-1] = pool.plain_over_all(sides, reference_rest, window_rest, random)
-        tolerance = 1e-6 * statistics.abs().amax(1, keepdim=True)  # A tie must count, however it was rounded.
+        tolerance = 1e-5 * statistics.abs().amax(1, keepdim=True)  # A tie must count, however it was rounded.
         ranks = count - torch.searchsorted(statistics.sort().values, statistics - tolerance)
         best = (ranks * handicaps[:, None]).amin(0)
         return int((best <= best[0]).sum()) / count
@@ -167,12 +168,12 @@ class _Pool:
 
     def _worst_column(self, signs: Tensor) -> Tensor:
         """The largest change in one column's place or spread, by ranks. Among many columns, a kernel dilutes it."""
-        columns = self.rows.T.contiguous()
-        ordered = columns.sort().values
-        ranks = torch.searchsorted(ordered, columns) + torch.searchsorted(ordered, columns, right=True) - len(self.rows)
-        scores = torch.cat([ranks, ranks.square()]).double()
-        scores = scores - scores.mean(1, keepdim=True)
-        return ((scores / scores.std(1, keepdim=True).clamp_min(1)) @ signs).abs().amax(0)
+        ordered, places = self.rows.T.float().contiguous().sort()
+        steps, every = ordered.diff() > 0, torch.arange(1, len(self.rows))
+        below, above = (pad(each * every, (1, 0)).cummax(1).values for each in (steps, steps.flip(1)))
+        ranks = torch.empty_like(ordered).scatter_(1, places, (below - above.flip(1)).float())  # Ties share theirs.
+        scores = torch.cat([ranks, ranks.square() - ranks.square().mean(1, keepdim=True)])
+        return (normalize(scores) @ signs.float()).abs().amax(0).double()
 
     def plain_over_all(self, in_window: Tensor, x: Tensor, y: Tensor, random: np.random.Generator) -> Tensor:
         """The plain MMD with these further rows of each side, by random features. They permute among themselves."""

@@ -35,7 +35,9 @@ def test_rows_off_the_manifold_are_found_and_named_where_the_plain_mmd_sees_noth
     assert sorted(result.row_scores.topk(5).indices.tolist()) == [0, 1, 2, 3, 4]
 
 
-def test_rows_beyond_the_whitened_ones_count_and_get_scores(small_core):
+def test_rows_beyond_the_whitened_ones_count_and_get_scores(monkeypatch):
+    monkeypatch.setattr(drift, "_REFERENCE_ROWS", 200)
+    monkeypatch.setattr(drift, "_WINDOW_ROWS", 20)
     window = torch.randn(400, 3) + 0.25
     window[[3, 399]] += 6
     result = fk.DriftDetector(torch.randn(600, 3)).test(window)
@@ -62,6 +64,12 @@ def test_a_frame_keeps_its_names_whatever_its_units_and_survives_saving(tmp_path
     (tmp_path / "detector").write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
     with pytest.raises(ValueError, match="damaged"):
         fk.DriftDetector.load(tmp_path / "detector")
+
+
+def test_a_column_score_is_its_energy_distance_over_twice_the_mean_gap():
+    x, y = torch.randn(30, 2).double().round(), 2 * torch.randn(21, 2).double().round()
+    xx, yy, xy = ((a[:, None] - b).abs().mean((0, 1)) for a, b in ((x, x), (y, y), (x, y)))
+    torch.testing.assert_close(fk.DriftDetector(x).test(y).column_scores, 1 - (xx + yy) / (2 * xy))
 
 
 def test_equal_rows_raise_no_alarm():
