@@ -1,0 +1,73 @@
+"""What the two solvers share: their result, the leaving out of sources, and the target's own labels for its rows."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from fedrf.methods.plus.neighbours import propagate
+
+MOST_FOLDS = 8  # With more sources, several are left out at a time.
+NEIGHBOUR_ROWS = 4096  # The target adapts on at most this many of its rows.
+STEPS = (1.0, 0.5, 0.25)  # How far to adapt: the first of these that does no harm.
+_MEDIAN_MARGIN, _SHARPNESS = 2.0, 3.3
+
+Part = TypeVar("Part")
+
+
+class Linear(NamedTuple):
+    """Scores ``x @ weights + bias``."""
+
+    weights: Tensor
+    bias: Tensor
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x @ self.weights.to(x.dtype) + self.bias.to(x.dtype)
+
+    def times(self, factor: float | Tensor, plus: float | Tensor = 0.0) -> "Linear":
+        return Linear(self.weights * factor, self.bias * factor + plus)
+
+    def towards(self, other: "Linear", share: float) -> "Linear":
+        return Linear(self.weights.lerp(other.weights, share), self.bias.lerp(other.bias, share))
+
+
+class Fit(NamedTuple):
+    """The model without and with adaptation, and what was chosen on the way.
+
+    Attributes:
+        penalties: By name.
+        weights: Each source's share in the model.
+        step: How far it adapted, from 0 to 1.
+    """
+
+    before: Linear
+    after: Linear
+    penalties: dict[str, float]
+    weights: Tensor
+    step: float
+
+
+def left_out(parts: Sequence[Part]) -> Iterator[tuple[list[Part], list[Part]]]:
+    """Each fold of the parts, after the rest of them."""
+    folds = min(len(parts), MOST_FOLDS)
+    for fold in range(folds):
+        yield [part for place, part in enumerate(parts) if place % folds != fold], list(parts[fold::folds])
+
+
+def nearly_best(losses: Tensor, resolution: float) -> Tensor:
+    """Weights over candidates. Those within ``resolution`` of the best count too, since it may have won by chance."""
+    return ((losses.min() - losses) / max(resolution, 1e-12)).flatten().softmax(0).view_as(losses)
+
+
+def unit_margin(scores: Tensor) -> float:
+    """The factor that puts scores of any scale on a common one, by the median gap between the two best classes."""
+    first, second = scores.topk(2).values.unbind(1)
+    return _MEDIAN_MARGIN / max(float((first - second).median()), 1e-6)
+
+
+def pseudo_labels(scores: Tensor, points: Tensor) -> tuple[Tensor, bool]:
+    """Sharpened class probabilities after each row has heard its neighbours, and whether those had a say."""
+    own = (scores * unit_margin(scores)).softmax(1).float()
+    heard = propagate(own, points)
+    return (_SHARPNESS * heard.clamp(min=1e-9).log()).softmax(1), not torch.allclose(own, heard, atol=1e-4)

@@ -1,0 +1,47 @@
+"""What a row is to ``fedrf-once``. The target's columns alone decide it, so no source need describe its data."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedrf.data.formats.blocks import Block
+from fedrf.data.moments import Moments
+from fedrf.data.options import MAX_COLUMNS
+from fedrf.data.schema import Schema
+
+
+class Layout(Schema):
+    """The columns of numbers, sorted by name and with NaN for a gap, then each category's number, or -1."""
+
+    @classmethod
+    def of(cls, columns: list[str] | int, categories: dict[str, list[str]], image_size: int = 0) -> "Layout":
+        """A number of ``columns`` stands for those of an array."""
+        if isinstance(columns, int):
+            columns = [str(place) for place in range(min(columns, MAX_COLUMNS))]
+        moments = Moments.of(np.empty((0, len(columns) - len(categories))))
+        return cls(classes=[], columns=columns, categories=categories, moments=moments, image_size=image_size)
+
+    def brief(self) -> dict[str, Any]:
+        """The arguments of ``of``."""
+        numbered = self.columns == [str(place) for place in range(len(self.columns))]
+        columns = len(self.columns) if numbered else self.columns
+        return {"columns": columns, "categories": self.categories, "image_size": self.image_size}
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return super().shape if self.image_size else (len(self.columns),)
+
+    def encode(self, block: Block, *, exact: bool = False) -> np.ndarray:
+        if not self.categories:
+            return np.require(block.values, requirements="CW")
+        known = ({name: place for place, name in enumerate(values)} for values in self.categories.values())
+        codes = (names.look_up(places, -1) for names, places in zip(block.texts, known, strict=True))
+        return np.ascontiguousarray(np.column_stack([block.values, *codes]))
+
+    def expand(self, encoded: Tensor) -> Tensor:
+        return encoded
+
+    def from_numbers(self, x: Tensor, *, fills: bool) -> Tensor:
+        return torch.where(x.isfinite(), x, torch.nan) if fills else x

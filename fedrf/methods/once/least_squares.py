@@ -1,0 +1,114 @@
+"""Tables: ridge regression from the sources' sums, for numbers, classes and labels alike."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import reduce
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from fedrf.methods.once.calibration import class_logits, label_logits
+from fedrf.methods.once.features import TableFeatures
+from fedrf.methods.once.fitting import NEIGHBOUR_ROWS, STEPS, Fit, Linear, left_out, nearly_best, pseudo_labels
+from fedrf.methods.once.table_sums import TableSums
+
+# The candidates: the penalty for each row, and how many times that the Fourier features get.
+PENALTIES = torch.logspace(-5, 0, 11, dtype=torch.float64)
+WAVE_FACTORS = torch.tensor([0.3, 3.0, 30.0], dtype=torch.float64)
+CANDIDATES = len(PENALTIES), len(WAVE_FACTORS)
+NOISE_FLOOR = 1.0
+_CALIBRATION_ROWS = 8192
+
+
+def _pooled(parts: Sequence[TableSums], features: TableFeatures) -> TableSums:
+    """Their sum. Where it has privacy noise, no direction is left weaker than the noise."""
+    total = reduce(TableSums.merge, parts)
+    if not total.noise:
+        return total
+    hats = features.to_hats()
+    values, vectors = torch.linalg.eigh(hats @ total.xx @ hats.T)
+    back = torch.linalg.solve(hats, vectors)
+    return replace(total, xx=back * values.clamp(min=NOISE_FLOOR * (total.noise * len(hats)) ** 0.5) @ back.T)
+
+
+def _ridge(sums: TableSums, features: TableFeatures, penalty: float, wave_factor: float) -> Linear:
+    ridge = torch.full_like(sums.x, penalty)
+    ridge[features.width - features.waves :] *= wave_factor
+    system = sums.xx / sums.rows
+    system.diagonal().add_(ridge)
+    weights = torch.cholesky_solve(sums.xy / sums.rows, torch.linalg.cholesky(system))
+    return Linear(weights, sums.y - sums.x @ weights)
+
+
+def _mean_error(parts: Sequence[TableSums], models: Callable[[list[TableSums]], Iterable[Linear]]) -> Tensor:
+    """Each fold's mean squared error under the models of the other folds, averaged: ``(models, labels)``."""
+    errors, weights = [], []
+    for rest, held in left_out(parts):
+        unseen = reduce(TableSums.merge, held)
+        weights.append(unseen.rows**0.5)  # Between one vote for each source and one for each row.
+        errors.append(torch.stack([unseen.squared_error(*model) for model in models(rest)]) / unseen.rows * weights[-1])
+    return torch.stack(errors).sum(0) / sum(weights)
+
+
+def held_out_losses(parts: Sequence[TableSums], features: TableFeatures) -> Tensor:
+    """Each candidate's mean squared error on parts that it was not fitted to, ``(*CANDIDATES, labels)``."""
+
+    def candidates(rest: list[TableSums]) -> Iterable[Linear]:
+        known = _pooled(rest, features)
+        if known.noise:  # Private sums have no Fourier features.
+            return [each for p in PENALTIES for each in [_ridge(known, features, float(p), 1.0)] * len(WAVE_FACTORS)]
+        return (_ridge(known, features, float(p), float(k)) for p in PENALTIES for k in WAVE_FACTORS)
+
+    return _mean_error(parts, candidates).view(*CANDIDATES, -1)
+
+
+def fit(sources: Sequence[TableSums], losses: Tensor | None, features: TableFeatures, rows: Tensor, task: str) -> Fit:
+    """The model for a target with these rows. ``losses`` is None for a lone private source, which sends no folds."""
+    total = _pooled(sources, features)
+    if losses is None:
+        losses = _generalised_losses(total, features)
+    overall = losses.sum(2)
+    chances = nearly_best(overall, 2 * float(overall.min().abs()) / total.rows**0.5)
+    penalty = float((chances.sum(1) @ PENALTIES.log()).exp())
+    wave_factor = float((chances.sum(0) @ WAVE_FACTORS.log()).exp())
+    plain = adapted = _ridge(total, features, penalty, wave_factor)
+    # How much worse the model does on a source that it has not seen than on one that it has.
+    excess = (torch.tensordot(chances, losses, 2) - _mean_error(sources, lambda _: [plain])[0]).clamp(min=0)
+
+    step, x = 0.0, features(rows[:_CALIBRATION_ROWS])[:, : len(total.x)]
+    if task == "classification" and len(total.y) > 2:
+        near = x[:NEIGHBOUR_ROWS]
+        labels, informative = pseudo_labels(plain(near), features.points(rows[:NEIGHBOUR_ROWS]))
+        # The target joins as one more source, as long as the others' error stays nearer to theirs than to a stranger's.
+        own = TableSums.of(near, labels).weighted(total.rows / len(sources) / len(near))
+        allowed = total.squared_error(*plain).sum() / total.rows + excess.sum() / 2
+        for share in STEPS * informative:
+            model = _ridge(total.merge(own.weighted(share)), features, penalty, wave_factor)
+            if total.squared_error(*model).sum() / total.rows <= allowed:
+                adapted, step = model, share
+                break
+
+    def finished(model: Linear) -> Linear:
+        if task == "multilabel" or (task == "classification" and len(total.y) == 2):
+            model = label_logits(model, total, excess, x)
+            if task == "classification":
+                model = Linear(model.weights[:, 1:], model.bias[1:]).times(torch.tensor([-0.5, 0.5]))
+        elif task == "classification":
+            model = class_logits(model, total, excess)
+        return model._replace(weights=F.pad(model.weights, (0, 0, 0, features.width - len(total.x))))
+
+    before = finished(plain)
+    shares = torch.tensor([source.rows / total.rows for source in sources])
+    penalties = {"ridge": penalty} | ({} if total.noise else {"ridge_of_fourier_features": penalty * wave_factor})
+    return Fit(before, finished(adapted) if step else before, penalties, shares, step)
+
+
+def _generalised_losses(sums: TableSums, features: TableFeatures) -> Tensor:
+    """Generalised cross-validation: the error with each row left out in turn, from the sums alone."""
+    strengths, losses = torch.linalg.eigvalsh(sums.xx / sums.rows), []
+    for penalty in PENALTIES:
+        freedom = (1 - (strengths / (strengths + penalty)).sum() / sums.rows).clamp(min=0.01)
+        error = sums.squared_error(*_ridge(sums, features, float(penalty), 1.0)) / sums.rows
+        losses.append(error.clamp(min=sums.noise**0.5 / sums.rows) / freedom**2)
+    return torch.stack(losses)[:, None].expand(*CANDIDATES, -1)

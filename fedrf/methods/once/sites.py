@@ -1,0 +1,163 @@
+"""The three steps on a site's own files. The commands and a run's messages both lead here."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import fedrf_kernels as fk
+from fedrf.config import Config
+from fedrf.data.formats.cells import natural
+from fedrf.data.options import ReadOptions
+from fedrf.data.reader import check_columns
+from fedrf.data.survey import no_labels, survey
+from fedrf.errors import InputError, listing
+from fedrf.federation.messages import SMALLEST_GROUP
+from fedrf.methods.once.invitation import Invitation, Recipe, invite, invite_publicly
+from fedrf.methods.once.labels import Labels
+from fedrf.methods.once.layout import Layout
+from fedrf.methods.once.network import Embedding, OneRoundModel, frozen_backbone
+from fedrf.methods.once.privacy import Budget
+from fedrf.methods.once.scores import score
+from fedrf.methods.once.solution import solve
+from fedrf.methods.once.streams import Chunk, Files, Stream, sample_of
+from fedrf.methods.once.summary import Summary, summarize
+from fedrf.model.backbones import image_size
+
+logger = logging.getLogger("fedrf")
+
+
+def _embedding(config: Config, device: str, *, images: bool) -> Embedding:
+    if not images and (config.backbone != Config.backbone or config.finetune):
+        raise InputError("--backbone and --finetune are for images, but the clients have columns.")
+    return Embedding(frozen_backbone(config) if images else None, device)
+
+
+def _stream(files: Files, layout: Layout, embed: Embedding, *, strict: bool) -> Stream:
+    def chunks(labels: Labels) -> Iterator[Chunk]:
+        return (Chunk(embed(x), y) for x, y in files.chunks(layout, labels, strict=strict))
+
+    return chunks
+
+
+def summarize_files(
+    invitation: Invitation, files: Files, name: str, device: str, *, budget: Budget | None = None, folds: bool = True
+) -> tuple[Summary, list[str]]:
+    """The summary, and warnings for its owner."""
+    reader, layout = files.reader, invitation.layout
+    if not files.has_labels and not files.label_columns:
+        raise InputError(no_labels(reader, reader.first))
+    if budget and invitation.task == "multilabel" and not budget.classes:
+        budget = replace(budget, classes=tuple(files.label_columns))  # The names of columns are no row's secret.
+    embed = _embedding(invitation.recipe.config, device, images=bool(layout.image_size))
+    summary, notes = summarize(invitation, _stream(files, layout, embed, strict=True), name, budget=budget, folds=folds)
+    notes = [*reader.notes, *reader.first.notes, *notes]
+    if small := small_classes(summary):
+        notes.append(
+            f"{name}: the sums of {listing(small)} are of under {SMALLEST_GROUP} rows each, and say much of them."
+        )
+    return summary, notes
+
+
+def small_classes(summary: Summary) -> list[str]:
+    """Those whose rows a summary hardly hides."""
+    if summary.privacy or summary.recipe["task"] == "regression":
+        return []
+    return [name for name, count in zip(summary.classes, summary.counts, strict=True) if 0 < count < SMALLEST_GROUP]
+
+
+class Target:
+    """The target's files. Its labels are read only for the final score.
+
+    Attributes:
+        notes: Warnings about its data.
+    """
+
+    def __init__(self, name: str, path: Path, recipe: Recipe, device: str) -> None:
+        self.name, self.recipe, self.device = name, recipe, device
+        self.files = Files(path, recipe.options, recipe.config.task)
+        self._columns = self.files.unlabelled.first.columns
+        self._embed = _embedding(recipe.config, device, images=self._columns is None)
+        self.notes: list[str] = []
+        self._sampled: tuple[Layout, Tensor, int] | None = None
+
+    def _sample(self, layout: Layout) -> tuple[Tensor, int]:
+        """Kept, since on images it costs a pass of the backbone."""
+        if self._sampled is None or self._sampled[0].brief() != layout.brief():
+            self._sampled = layout, *sample_of(map(self._embed, self.files.rows(layout)), self.files.reader.path)
+        return self._sampled[1:]
+
+    @cached_property
+    def invitation(self) -> Invitation:
+        options, first = self.recipe.options, self.files.unlabelled.first
+        if unknown := sorted({*options.categorical} - {*(self._columns or ()), *first.ignored}):
+            raise InputError(f"--categorical names {listing(unknown)}, but the target has no such column.")
+        if self.recipe.ranges:
+            if self._columns is None:
+                raise InputError("--ranges is for columns. For images, invite with a folder of public ones.")
+            return invite_publicly(self.recipe, self._columns)
+        if self._columns is None:
+            layout = Layout.of([], {}, image_size(self.recipe.config.backbone))
+            self.notes += [*self.files.reader.notes, *first.notes]
+        else:
+            found = survey(self.files.unlabelled, labels="unused")
+            categories = found.description.categories
+            layout = Layout.of(
+                self._columns, {name: sorted(values, key=natural) for name, values in categories.items()}
+            )
+            self.notes += found.notes
+        return invite(self.recipe, layout, self._sample(layout)[0])
+
+    def adapt(
+        self, invitation: Invitation, summaries: Mapping[str, Summary], out: Path, run: dict[str, Any]
+    ) -> dict[str, Any]:
+        """Write the model and the results. ``run`` has the ``traffic``, and the ``warnings`` that are already told."""
+        from fedrf.run.results import write_one_round  # Only the target pays for importing the report.
+
+        layout, task, reader = invitation.layout, invitation.task, self.files.reader
+        check_columns(reader.path, self._columns, "the invitation", layout.columns or None, exact=False)
+        rows, count = self._sample(layout)
+        fit, classes, findings = solve(invitation, summaries, rows, self.name, count)
+        head = OneRoundModel(None, invitation.features, fit.after, task)
+        scores, notes = None, []
+        if self.files.has_labels:
+            try:
+                scores, notes = score(head, _stream(self.files, layout, self._embed, strict=False), task, classes)
+            except InputError as error:  # Labels that serve only the score must not cost the model.
+                notes = [f"The target is not scored: {error}"]
+        for note in (*findings["warnings"], *notes):
+            logger.warning("%s", note)
+        config = replace(self.recipe.config, device=self.device)
+        result = {
+            "method": config.method,
+            "backend": fk.backend_info(torch.device("cpu")).name,
+            "target": self.name,
+            "target_accuracy": scores and scores.get("accuracy"),
+            "traffic": dict(Counter(run["traffic"])),
+            **findings,
+            "warnings": list(dict.fromkeys([*run["warnings"], *findings["warnings"], *notes])),
+            "target_scores": scores,
+            "target_labelled": bool(scores or notes),
+            "classes": classes,
+            "input": {
+                "shape": list(layout.shape),
+                "numbers": len(layout.numbers),
+                "categories": {name: len(values) for name, values in layout.categories.items()},
+                "read": reader.summary(layout.columns),
+            },
+            "settings": invitation.recipe.state() | asdict(reader.options),
+        }
+        model = OneRoundModel(self._embed.frozen, invitation.features, fit.after, task)
+        shown = head(rows[:1500])
+        return write_one_round(out, result, model, invitation, replace(layout, classes=classes), reader.options, shown)
+
+
+def own_options(recipe: Recipe, given: Mapping[str, Any], inherited: tuple[str, ...]) -> ReadOptions:
+    """A site's reading flags, with those of the invitation where it gives none."""
+    return ReadOptions(**{name: getattr(recipe.options, name) for name in inherited} | dict(given))

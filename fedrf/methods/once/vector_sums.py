@@ -1,0 +1,121 @@
+"""The sums of wide rows: each class's mean and sketch, and the main directions in which rows differ from theirs."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import fedrf_kernels as fk
+from fedrf.methods.once.features import VectorFeatures
+from fedrf.methods.once.packing import NOISE_DEVIATIONS, TOLERANCE, pack_rows, pick, require, rows_in, tensor_in
+
+SENT_DIRECTIONS, KEPT_DIRECTIONS = 16, 40
+SIDE_WEIGHT = 0.3  # Counts and sketches are scaled by this before privacy noise is added, so the means get less of it.
+
+
+@dataclass(frozen=True)
+class VectorSums:
+    """The scatter within classes, Σ (x − x̄_c)(x − x̄_c)ᵀ, is too large to keep, so only parts of it are.
+
+    Attributes:
+        counts: Rows by class.
+        means: ``(classes, width)``.
+        sketches: ``(classes, 2N)``.
+        directions: ``(k, width)``, strongest first, with directionsᵀ · directions no larger than the scatter.
+        squares: The scatter's diagonal, exactly.
+        noise: The variance of the privacy noise in each class's sum.
+    """
+
+    counts: Tensor
+    means: Tensor
+    sketches: Tensor
+    directions: Tensor
+    squares: Tensor
+    noise: float = 0.0
+
+    @classmethod
+    def of(cls, x: Tensor, y: Tensor, random: fk.RandomFeatures) -> "VectorSums":
+        counts = y.sum(0).double()
+        shares = (y / counts.clamp(min=1)).to(x.dtype)
+        means = shares.T @ x
+        rest = (x - means[y.argmax(1)]).float()
+        sketches = random.sketch(x, shares).double()
+        return cls(counts, means.double(), sketches, _main_directions(rest), rest.square().sum(0).double())
+
+    @property
+    def rows(self) -> float:
+        return float(self.counts.sum())
+
+    @property
+    def remainder(self) -> Tensor:
+        """The part of the scatter's diagonal that the directions leave out."""
+        return (self.squares - self.directions.square().sum(0)).clamp(min=0)
+
+    def merge(self, other: "VectorSums") -> "VectorSums":
+        counts = self.counts + other.counts
+        share = (other.counts / counts.clamp(min=1e-9))[:, None]
+        apart = (other.means - self.means) * (self.counts[:, None] * share).sqrt()
+        directions = _main_directions(torch.cat([self.directions, other.directions, apart.float()]))
+        squares = self.squares + other.squares + apart.square().sum(0)
+        means, sketches = self.means.lerp(other.means, share), self.sketches.lerp(other.sketches, share)
+        return VectorSums(counts, means, sketches, directions, squares, self.noise + other.noise)
+
+    def resembles(self, other: "VectorSums") -> bool:
+        """Whether the two could be of the same rows, in another order."""
+        return self.counts.equal(other.counts) and bool((self.means - other.means).norm() <= 2e-3 * self.means.norm())
+
+    def relabelled(self, places: Tensor) -> "VectorSums":
+        """With the classes at these places; -1 stands for one that no row has."""
+        by_class: dict[str, Any] = {name: pick(getattr(self, name), places) for name in ("counts", "means", "sketches")}
+        return replace(self, **by_class)
+
+    def state(self) -> dict[str, Any]:
+        state = {"counts": self.counts}
+        # Eight bits are far finer than the sampling error of a mean, or the gap between two sites.
+        parts = {"means": (self.means, torch.int8), "sketches": (self.sketches, torch.int16)}
+        if not self.noise:
+            directions = torch.zeros(SENT_DIRECTIONS, len(self.squares))
+            directions[: len(self.directions)] = self.directions[:SENT_DIRECTIONS]
+            parts |= {"directions": (directions, torch.int8), "deviations": (self.squares[None].sqrt(), torch.int16)}
+        for name, (matrix, dtype) in parts.items():
+            state[name], state[f"{name}_units"] = pack_rows(matrix, dtype)
+        return state
+
+    @classmethod
+    def from_state(
+        cls, state: dict[str, Any], features: VectorFeatures, rows: int, classes: int, noise: float
+    ) -> "VectorSums":
+        """Raises ValueError unless some rows could have these sums."""
+        width, counts = features.width, tensor_in(state, "counts", classes)
+        require((counts >= 0) & (counts % 1 == 0) & (counts.sum() == rows), "the classes do not add up to the rows")
+        means = rows_in(state, "means", classes, width)
+        sketches = rows_in(state, "sketches", classes, 2 * features.frequencies)
+        for name, each in (("mean", means), ("sketch", sketches)):
+            slack = NOISE_DEVIATIONS / SIDE_WEIGHT * (noise * each.shape[1]) ** 0.5 / counts.clamp(min=1)
+            require(each.norm(dim=1) <= 1 + TOLERANCE + slack, f"a class's {name} is longer than any row")
+        between = counts @ means.square().sum(1)
+        if noise:
+            # Rows have unit length, so what their means do not explain is scatter.
+            within = rows - between + noise * width * (1 / counts[counts > 0]).sum()
+            squares = within.clamp(0.1 * rows, rows).expand(width) / width
+            return cls(counts, means, sketches, torch.zeros(0, width), squares, noise)
+        directions = rows_in(state, "directions", SENT_DIRECTIONS, width).float()
+        squares = rows_in(state, "deviations", 1, width)[0].square()
+        require(between + squares.sum() <= (1 + TOLERANCE) * rows, "the scatter is too large for rows of length 1")
+        require(directions.square().sum() <= (1 + TOLERANCE) * squares.sum() + 1e-9, "a direction exceeds the scatter")
+        return cls(counts, means, sketches, directions, squares)
+
+
+def _main_directions(rows: Tensor) -> Tensor:
+    """A few rows with nearly the same scatter, by subspace iteration.
+
+    torch.svd_lowrank does the same, but draws from the global generator.
+    """
+    if len(rows) > 3 * KEPT_DIRECTIONS:
+        basis = torch.randn(len(rows), KEPT_DIRECTIONS, generator=torch.Generator().manual_seed(0))
+        for _ in range(2):
+            basis = torch.linalg.qr(rows @ (rows.T @ basis)).Q
+        rows = basis.T @ rows
+    vectors = torch.linalg.eigh((rows @ rows.T).double()).eigenvectors
+    return vectors.flip(1)[:, :KEPT_DIRECTIONS].T.float() @ rows
