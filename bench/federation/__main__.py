@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from bench.federation import growth, leakage, plot, speedup, wire
+from bench.federation import growth, leakage, plot, speedup, summaries, wire
 from bench.federation.processes import ROOT
 
 RESULTS, IMAGES = ROOT / "bench/results", ROOT / "docs/img"
@@ -15,6 +15,7 @@ PARTS = {
     "ranks": speedup.measure,
     "leakage": leakage.measure,
     "privacy": leakage.measure_privacy,
+    "summaries": summaries.measure,
 }
 
 

@@ -1,4 +1,4 @@
-"""``python -m bench.scale memory | passes | throughput | plot``. Each writes bench/results/scale_NAME.csv."""
+"""``python -m bench.scale memory | passes | throughput | summary-table | summary-wide | plot``. Each writes bench/results/scale_NAME.csv."""
 
 import argparse
 import csv
@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from bench.scale import clients, one_pass, throughput
+from bench.scale import clients, one_pass, summary, throughput
 from bench.scale.plot import plot
 
 RESULTS = Path(__file__).parents[1] / "results"
@@ -52,6 +52,12 @@ def loop(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
             yield from throughput.measure(data, Path(scratch, "run"), method, repeats=5)
 
 
+def summaries(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    with tempfile.TemporaryDirectory() as scratch:
+        (folder := arguments.keep or Path(scratch)).mkdir(parents=True, exist_ok=True)
+        yield from summary.measure(folder, arguments.rows, arguments.part.removeprefix("summary-"))
+
+
 def _machine() -> dict[str, Any]:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     return {
@@ -63,6 +69,7 @@ def _machine() -> dict[str, Any]:
 
 def main() -> None:
     parts = {"memory": memory, "passes": passes, "throughput": loop}
+    parts |= {f"summary-{kind}": summaries for kind in summary.KINDS}
     parser = argparse.ArgumentParser(prog="python -m bench.scale", description=__doc__)
     parser.add_argument("part", choices=[*parts, "plot"])
     parser.add_argument("--rows", type=int, default=10_000_000, help="of all clients together (default: 10⁷)")
@@ -83,7 +90,7 @@ def main() -> None:
     RESULTS.mkdir(exist_ok=True)
     # Huge pages spare the plain formula most of its page faults.
     allocator = "_huge_pages" if os.environ.get("THP_MEM_ALLOC_ENABLE") == "1" else ""
-    with (RESULTS / f"scale_{arguments.part}{allocator}.csv").open("w", newline="") as file:
+    with (RESULTS / f"scale_{arguments.part.replace('-', '_')}{allocator}.csv").open("w", newline="") as file:
         writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
         writer.writeheader()
         writer.writerows(rows)

@@ -5,7 +5,7 @@ import logging
 from itertools import groupby
 from pathlib import Path
 
-from bench.tables import report
+from bench.tables import report, sites
 from bench.tables.data import FOLDERS, IMAGES
 from bench.tables.federation import WarmUps
 from bench.tables.images import run_on_images
@@ -14,16 +14,17 @@ from bench.tables.runs import append_row, perform, unfinished
 
 RESULTS = Path(__file__).parents[1] / "results"
 DOCS = Path(__file__).parents[2] / "docs"
+OTHER_PARTS = "tables", "images"
 MARKER = "<!-- python -m bench.tables -->\n"
 
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.tables", description=__doc__)
     parser.add_argument("data", type=Path, nargs="?", help="laid out as docs/accuracy.md says; omit it to only redraw")
-    parser.add_argument("--parts", nargs="+", choices=[*PARTS, "images"], default=[*PARTS, "images"])
+    parser.add_argument("--parts", nargs="+", choices=[*PARTS, *OTHER_PARTS], default=[*PARTS, *OTHER_PARTS])
     parser.add_argument("--results", type=Path, default=RESULTS, help="name a new folder to rerun, or for other data")
     options = parser.parse_args(arguments)
-    results = options.results / "tables_runs.csv"
+    results, on_tables = options.results / "tables_runs.csv", options.results / "tables_sites.csv"
 
     if options.data is not None:
         if not any(any((options.data / folder).glob("*.npz")) for folder in FOLDERS.values()):
@@ -34,13 +35,16 @@ def main(arguments: list[str] | None = None) -> None:
             for run in sharing:
                 append_row(run._asdict() | (outcome := perform(run, options.data, saved)), results)
                 print(*run, outcome["accuracy"], flush=True)
+        for each in unfinished(sites.planned_runs(options.data), on_tables) if "tables" in options.parts else ():
+            append_row(each._asdict() | (outcome := sites.perform(each, options.data)), on_tables)
+            print(*each, outcome["score"], flush=True)
         if "images" in options.parts and (options.data / IMAGES).is_dir():
             run_on_images(options.data, options.results / "tables_images.csv")
     if not results.exists():
         parser.error(f"There is no {results} to draw yet.")
 
     finished = report.read_runs(results)
-    print(tables := report.tables(finished))
+    print(tables := report.tables(finished) + (sites.table(on_tables) if on_tables.exists() else ""))
     plots = options.results
     if options.results == RESULTS:  # The docs show the project's own results and no others.
         plots, page = DOCS / "img", DOCS / "accuracy.md"

@@ -11,7 +11,12 @@ from torchvision.transforms.v2.functional import resize
 from fedrf.data.rows import TensorRows
 from fedrf.model.backbones import SMALL_CNN_SIZE
 
-FOLDERS = {"resnet50": "office-caltech10/resnet50", "surf": "office-caltech10/surf-npz", "digits": "digits"}
+FOLDERS = {
+    "resnet50": "office-caltech10/resnet50",
+    "surf": "office-caltech10/surf-npz",
+    "gas": "gas",
+    "digits": "digits",
+}
 IMAGES = "office-caltech10/images"
 
 

@@ -5,7 +5,9 @@ from typing import Any
 
 from bench.tables.baselines import BASELINES
 from bench.tables.data import FOLDERS, client_names
+from bench.tables.pooled import POOLED
 from bench.tables.runs import Run
+from fedrf.methods import ONE_ROUND
 
 Variant = dict[str, Any]
 
@@ -20,13 +22,21 @@ SEEDS = 3
 _SKEWED = [SOURCE_ONLY | {"skewed": True}, ADAPT | {"skewed": True}, PLUS | {"skewed": True}]
 _HALF_LOST = [ADAPT | {"message_loss": 0.5}, PLUS | {"message_loss": 0.5}]
 _BASELINES = [{"method": name} for name in BASELINES]
+_ONE_ROUND: list[Variant] = [{"method": name} for name in (ONE_ROUND, *POOLED)]
+_ONE_ROUND_SKEWED = [each | {"skewed": True} for each in _ONE_ROUND]
 
 # For each part: the data, whether one seed will do, and the variants.
 PARTS: dict[str, list[tuple[str, bool, list[Variant]]]] = {
     "methods": [
         ("resnet50", False, [SOURCE_ONLY, ADAPT, PLUS, ADAPT | {"protocol": "II"}, *UNDER_III]),
         ("surf", False, [SOURCE_ONLY, ADAPT, PLUS]),
+        ("gas", True, [SOURCE_ONLY, PLUS]),
         ("digits", True, [SOURCE_ONLY, ADAPT, PLUS, *UNDER_III]),
+    ],
+    "one-round": [
+        ("resnet50", True, _ONE_ROUND + _ONE_ROUND_SKEWED),
+        ("surf", True, _ONE_ROUND + _ONE_ROUND_SKEWED),
+        ("gas", True, _ONE_ROUND),
     ],
     "skew": [("resnet50", False, _SKEWED), ("surf", False, _SKEWED)],
     "baselines": [("resnet50", False, _BASELINES), ("surf", False, _BASELINES), ("digits", True, _BASELINES)],

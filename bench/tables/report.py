@@ -6,11 +6,14 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from bench.tables.plan import ADAPT, PLUS
+from bench.tables.pooled import POOLED
 from bench.tables.runs import DEFAULTS
 from fedrf.federation.messages import TRAFFIC_KINDS
+from fedrf.methods import ONE_ROUND
 
-TITLES = {"resnet50": "Office-Caltech10, ResNet-50 features", "surf": "Office-Caltech10, SURF", "digits": "Digits"}
+TITLES = {"resnet50": "Office-Caltech10, ResNet-50 features", "surf": "Office-Caltech10, SURF", "gas": "Gas sensors", "digits": "Digits",}
 ORDER = ["source-only", "adabn", "autodial", "f-dan", "f-dann", "fada", "fedrf-adapt", "fedrf-tca", "fedrf-plus"]
+ORDER += [ONE_ROUND, *POOLED]
 SETTINGS = ["method", "protocol", "skewed", "message_loss", "num_frequencies"]
 SLIDES = {
     "resnet50": {
@@ -54,7 +57,7 @@ def _table(runs: pd.DataFrame, slides: dict[str, float]) -> str:
         by_seed = own.groupby("seed").accuracy.mean()
         line = [label, *(f"{value:.1f}" for value in own.groupby("target").accuracy.mean()[targets])]
         line += [f"{by_seed.mean():.1f}" + (f" ± {by_seed.std():.1f}" if len(by_seed) > 1 else ""), str(len(by_seed))]
-        line += [f"{own.megabytes.mean():.0f}", f"{own.sketch.mean() / 1e6:.2f}"]
+        line += [f"{own.megabytes.mean():.{0 if own.megabytes.mean() >= 10 else 2}f}", f"{own.sketch.mean() / 1e6:.2f}"]
         lines.append(line + [str(slides.get(label, ""))] * bool(slides))
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
@@ -75,16 +78,16 @@ def tables(runs: pd.DataFrame) -> str:
 
 
 def plot_bytes(runs: pd.DataFrame, path: Path) -> None:
-    figure = Figure(figsize=(13, 4.2), layout="constrained")
+    figure = Figure(figsize=(11, 7.5), layout="constrained")
     handles = {}
     labels = list(_plain(runs).label.unique())
-    for axes, (data, title) in zip(figure.subplots(1, len(TITLES)), TITLES.items(), strict=True):
+    for axes, (data, title) in zip(figure.subplots(2, 2).flat, TITLES.items(), strict=True):
         for label, own in _plain(runs[runs.data == data]).groupby("label", sort=False):
-            style = {"marker": "o" if label.startswith("fedrf") else "s", "color": f"C{labels.index(label) % 10}"}
-            style["marker"] = "*" if label == PLUS["method"] else style["marker"]
+            marker = {ONE_ROUND: "*", PLUS["method"]: "P"}.get(label, "o" if label.startswith("fedrf") else "s")
+            style = {"marker": "x" if label in POOLED else marker, "color": f"C{labels.index(label) % 10}"}
             (handles[label],) = axes.plot(own.megabytes.mean(), own.accuracy.mean(), ls="", ms=10, **style)
         axes.set(title=title, xlabel="All bytes sent (MB)", ylabel="Target accuracy (%)")
-        axes.set_xlim(left=0, right=axes.get_xlim()[1] * 1.05)
+        axes.set(xscale="log", xlim=(0.1, 1000))
         axes.grid(alpha=0.3)
     figure.legend([handles[label] for label in labels], labels, loc="outside right center", frameon=False)
     figure.savefig(path, dpi=100)

@@ -1,0 +1,95 @@
+"""What a summary of ``fedrf-once`` gives away, with and without privacy noise, to someone with similar public rows."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from sklearn.datasets import load_breast_cancer, load_digits
+from sklearn.metrics import roc_auc_score
+from torch import Tensor
+from torch.nn import functional as F
+
+from bench.federation.leakage import DELTA
+from fedrf.config import Config
+from fedrf.data.options import ReadOptions
+from fedrf.methods import ONE_ROUND
+from fedrf.methods.once.features import TableFeatures
+from fedrf.methods.once.invitation import Invitation, Recipe, invite
+from fedrf.methods.once.layout import Layout
+from fedrf.methods.once.privacy import Budget
+from fedrf.methods.once.streams import Chunk
+from fedrf.methods.once.summary import summarize
+
+SIZES, EPSILONS, TRIALS = (20, 100), (0, 8, 1), 5
+
+
+def _data() -> Iterator[tuple[str, Tensor, Tensor]]:
+    x, y = map(torch.tensor, load_breast_cancer(return_X_y=True))
+    yield "table, 10 columns", x[:, :10], y
+    x, y = map(torch.tensor, load_digits(return_X_y=True))
+    yield "wide, 256 pixels", F.interpolate(x.view(-1, 1, 8, 8), 16, mode="bilinear").flatten(1), y
+
+
+def _released(invitation: Invitation, x: Tensor, y: Tensor, classes: int, epsilon: float) -> Any:
+    """The sums as the target reads them, with a place for every class."""
+    names = [str(number) for number in range(classes)]
+
+    def stream(labels: Any) -> list[Chunk]:
+        return [Chunk(x, labels.of_columns(F.one_hot(y, classes).numpy(), names, str))]
+
+    budget = Budget(epsilon, DELTA, tuple(names)) if epsilon else None
+    return summarize(invitation, stream, "source", budget=budget, folds=False)[0].unpacked(invitation)
+
+
+def _table_scores(features: TableFeatures, sums: Any, known: Tensor, public: Tensor) -> list[Tensor]:
+    """Two tests. A member lies within the span of the Gram matrix, and it adds its own outer product to it."""
+    width = len(sums.x)
+    known, public = (features(x)[:, :width].double() for x in (known, public))
+    gram, expected = sums.xx + sums.rows * sums.x.outer(sums.x), public.T @ public / len(public)
+    values, vectors = torch.linalg.eigh(gram)
+    leverage = ((known @ vectors).square() / values.clamp(min=1e-4 + (sums.noise * width) ** 0.5)).sum(1)
+    ridge = 0.01 * expected.diagonal().mean() + sums.noise**0.5 / sums.rows
+    probes = torch.linalg.solve(expected + ridge * torch.eye(width), known.T).T
+    excess = ((probes @ (gram - sums.rows * expected)) * probes).sum(1) / (probes * known).sum(1).square()
+    return [-leverage, excess]
+
+
+def _vector_scores(features: Any, sums: Any, known: Tensor, labels: Tensor, public: Tensor, theirs: Tensor) -> list[Tensor]:
+    """Two tests. A member pulls its class's mean and sketch towards itself, and lies along the main directions."""
+    random = features.random_features()
+    known, public = (torch.cat([features(x), random(features(x))], 1).double() for x in (known, public))
+    means = torch.stack([public[theirs == number].mean(0) for number in range(len(sums.counts))])
+    covariance, offsets = (public - means[theirs]).T.cov(), known - means[labels]
+    ridge = 0.01 * covariance.diagonal().mean() + sums.noise / sums.counts.mean()
+    probes = torch.linalg.solve(covariance + ridge * torch.eye(len(covariance)), offsets.T).T
+    pulled = (sums.counts[:, None] * (torch.cat([sums.means, sums.sketches], 1) - means))[labels]
+    rest = F.normalize(known[:, : features.width] - sums.means[labels])
+    along = (rest @ F.normalize(sums.directions.double()).T).square().sum(1)
+    return [(probes * pulled).sum(1) / (probes * offsets).sum(1), along]
+
+
+def measure() -> Iterator[dict[str, Any]]:
+    """The membership AUROC of the better test, and the share of members that it finds before any false alarm."""
+    torch.manual_seed(0)
+    for name, x, y in _data():
+        order, classes = torch.randperm(len(x)), int(y.max()) + 1
+        private, public = order[::2], order[1::2]
+        invitation = invite(Recipe(Config(method=ONE_ROUND), ReadOptions()), Layout.of(x.shape[1], {}), x[public])
+        for size, epsilon in ((size, epsilon) for size in SIZES for epsilon in EPSILONS):
+            trials, features = [], invitation.features
+            for _ in range(TRIALS * max(SIZES) // size):
+                chosen = private[torch.randperm(len(private))[: 2 * size]]
+                sums = _released(invitation, x[chosen[:size]], y[chosen[:size]], classes, epsilon)
+                if isinstance(features, TableFeatures):
+                    trials.append(torch.stack(_table_scores(features, sums, x[chosen], x[public])))
+                else:
+                    trials.append(torch.stack(_vector_scores(features, sums, x[chosen], y[chosen], x[public], y[public])))
+            inside = (torch.arange(2 * size) < size).repeat(len(trials))
+            scores = max(torch.cat(trials, 1), key=lambda each: roc_auc_score(inside, each))
+            yield {
+                "summary": name,
+                "rows": size,
+                "epsilon": epsilon or None,
+                "membership_auroc": round(roc_auc_score(inside, scores), 3),
+                "found_without_false_alarm": round(float((scores[inside] > scores[~inside].max()).float().mean()), 3),
+            }
