@@ -13,7 +13,9 @@ from fedrf.config import Config
 from fedrf.data.datasets import count_classes, rows_of
 from fedrf.engines.local import federate
 from fedrf.errors import check_target, listing
-from fedrf.methods import method_of
+from fedrf.methods import ONE_ROUND, method_of
+from fedrf.methods.once.in_memory import fit_once
+from fedrf.methods.once.solution import history_of
 from fedrf.model.network import trying_extractor
 from fedrf.model.scoring import score
 from fedrf.train import train
@@ -49,10 +51,11 @@ def fit(
     Args:
         clients: A map-style data set for each client, with items ``(x, y)``, where ``y`` is a class number.
             Dicts such as ``{"x": x, "label": y}`` will do too. A client's name may be a number.
-            The target's items may be just ``x``; its labels serve only the final score.
+            The target's items may be just ``x``; its labels serve only the final score. For the task
+            ``regression``, ``y`` is any number, and for ``multilabel`` a vector of 0 and 1.
         target: The name of the client to adapt to.
         extractor: Your network, from samples to features of any width. Each client trains a copy, and yours is
-            left as it is. Its frozen layers stay in evaluation mode.
+            left as it is. Its frozen layers stay in evaluation mode. ``fedrf-once`` trains none of it.
             Without one, samples are raw numbers ``(columns,)`` or ``uint8`` images ``(3, h, w)``.
         num_classes: Give it to skip the pass over the sources that counts the classes and looks for NaN.
         config: The settings; ``Config()`` by default.
@@ -62,12 +65,18 @@ def fit(
     for name, (value, kind) in arguments.items():
         if not isinstance(value, kind) and (value is not None or name == "clients"):
             raise TypeError(f"{name} must be of type {kind.__name__}, not {type(value).__name__}.")
-    rows, target = {str(name): rows_of(str(name), dataset) for name, dataset in clients.items()}, str(target)
+    config, target = config or Config(), str(target)
+    several = config.task == "multilabel"
+    rows = {str(name): rows_of(str(name), dataset, several_labels=several) for name, dataset in clients.items()}
     if len(rows) < len(clients):
         raise ValueError(f"Two clients have the same name as text: {listing(clients, 20, repr)}.")
     check_target(target, rows)
-    num_classes = count_classes(rows, target, None if num_classes is None else int(num_classes))
-    server, engine = federate(rows, target, num_classes, method_of(config or Config()), extractor)
+    given = None if num_classes is None else int(num_classes)
+    num_classes = count_classes(rows, target, given) if config.task == Config.task else 0
+    if config.method == ONE_ROUND:
+        solved, found = fit_once(rows, target, extractor, num_classes, config)
+        return Result(solved, (found["target_scores"] or {}).get("accuracy"), found, history_of(found))
+    server, engine = federate(rows, target, num_classes, method_of(config), extractor)
     for name, client in engine.clients.items():
         with trying_extractor(f"the samples of {name}"), torch.no_grad():
             client.model(next(rows[name].scan(2)).x)

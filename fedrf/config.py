@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from fedrf.errors import InputError
-from fedrf.methods import METHODS
+from fedrf.methods import METHODS, ONE_ROUND
 
 PROTOCOLS = ("I", "II", "III")
 TYPE_NAMES = {int: "a whole number", float: "a number", str: "text", bool: "true or false", tuple: "a list of names"}
@@ -66,7 +66,12 @@ class Settings:
 class Config(Settings):
     """Everything that decides a run, besides its data. Every field is a str, int, float or bool."""
 
-    method: str = setting("fedrf-plus", "how to adapt to the target", choices=tuple(METHODS))
+    method: str = setting("fedrf-plus", "how to adapt to the target", choices=(*METHODS, ONE_ROUND))
+    task: str = setting(
+        "classification",
+        f"what the label is: a class, or under {ONE_ROUND} a number, or any of several labels",
+        choices=("classification", "regression", "multilabel"),
+    )
     protocol: str = setting(
         "I",
         "I: every source, every round; II: a random subset of the sources; III: II, averaging the classifier rarely "
@@ -91,6 +96,13 @@ class Config(Settings):
     finetune: bool = setting(False, "train the last stage of a pretrained backbone too")
     seed: int = setting(0, "seed of every random choice", at_least=0, below=2**32)
     device: str = setting("auto", "auto, cpu, cuda or cuda:N")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.task != "classification" and self.method != ONE_ROUND:
+            raise ValueError(f"The task {self.task} needs the method {ONE_ROUND}, not {self.method}.")
+        if self.holdout and self.method == ONE_ROUND:
+            raise ValueError(f"{ONE_ROUND} sums over all rows, so it takes no holdout. It leaves whole sources out.")
 
     def shared(self) -> dict[str, Any]:
         """What all sites and all attempts of a run have in common. Each picks its own device."""

@@ -5,7 +5,7 @@ import logging
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from itertools import count
 from pathlib import Path
@@ -25,9 +25,13 @@ from fedrf.data.reader import Reader, check_columns
 from fedrf.data.rows import rows_per_batch
 from fedrf.data.schema import Schema
 from fedrf.errors import InputError, listing, reading
-from fedrf.methods import method_of
+from fedrf.methods import ONE_ROUND, method_of
+from fedrf.methods.once.layout import Layout
+from fedrf.methods.once.network import OneRoundModel
 from fedrf.model.network import Model, build_model
 from fedrf.run.folder import CACHE, CHECKPOINT, MODEL, MODEL_FORMAT, RESULT
+
+_LINKS: dict[str, Any] = {"classification": nn.Softmax(1), "multilabel": nn.Sigmoid(), "regression": nn.Identity()}
 
 logger = logging.getLogger("fedrf")
 
@@ -37,7 +41,8 @@ class Classifier(nn.Module):
 
     It takes a tensor or array ``(n, columns)`` in the order of ``columns``, or a pandas ``DataFrame``, whose columns
     are matched by name. A model of images takes ``(n, height, width)``, or 1, 3 or 4 channels first or last, at any
-    size: ``uint8``, or floats from 0 to 1.
+    size: ``uint8``, or floats from 0 to 1. Under the task ``multilabel`` each logit stands alone, and a regression gives
+    its predictions, ``(n, 1)``.
 
     Attributes:
         classes: The class names, in the order of the logits.
@@ -49,7 +54,7 @@ class Classifier(nn.Module):
     offset: Tensor
     fill: Tensor
 
-    def __init__(self, network: Model, schema: Schema, options: ReadOptions) -> None:
+    def __init__(self, network: Model | OneRoundModel, schema: Schema, options: ReadOptions) -> None:
         super().__init__()
         self.network, self._schema = network, schema
         self.classes, self.columns = list(schema.classes), list(schema.columns)
@@ -60,11 +65,15 @@ class Classifier(nn.Module):
         self.register_buffer("offset", torch.tensor(schema.offset))
         self.register_buffer("fill", torch.tensor(schema.moments.mean))
 
+    @property
+    def _task(self) -> str:
+        return getattr(self.network, "task", Config.task)
+
     def forward(self, samples: Any) -> Tensor:
         return self.network(self._prepare(samples))
 
     def features(self, samples: Any) -> Tensor:
-        """The unit-norm features that the classifier sees."""
+        """The features that the classifier sees."""
         return self.network.features(self._prepare(samples))
 
     def _prepare(self, samples: Any) -> Tensor:
@@ -78,6 +87,10 @@ class Classifier(nn.Module):
         if x.ndim != 2 or x.shape[1] != len(self.columns):
             raise InputError(f"The model takes rows of shape (n, {len(self.columns)}), not {tuple(x.shape)}.")
         x = x.to(self.order.device)[:, self.order]
+        if isinstance(self.network, OneRoundModel):  # Its features deal with gaps, and with columns far from zero.
+            if not (self._options.fills or x.isfinite().all()):
+                raise InputError("The rows hold NaN or infinity, and the model was not trained with --missing mean.")
+            return x.double().where(x.isfinite(), torch.nan)
         if self._options.fills:
             x = torch.where(x.isfinite(), x, self.fill)
         return (x - self.offset).float()
@@ -112,15 +125,18 @@ class Classifier(nn.Module):
         """In parts, each of a bounded size however many classes there are."""
         rows = min(rows_per_batch(self._schema.shape), rows_per_batch((4 * len(self.classes),)))
         for part in torch.from_numpy(self._schema.encode(block)).split(rows):
-            shares = self.network(self._schema.expand(part.to(self.order.device))).softmax(1).cpu().numpy()
+            scores = self.network(self._schema.expand(part.to(self.order.device))).cpu()
+            shares = _LINKS[self._task](scores).numpy()
             if not np.isfinite(shares).all():
                 raise InputError("The model gives NaN, so its file is damaged. Restore it from a copy, or train anew.")
             yield shares
 
 
-def save_model(out: Path, model: Model, config: Config, schema: Schema, options: ReadOptions) -> None:
+def save_model(out: Path, model: Model | OneRoundModel, config: Config, schema: Schema, options: ReadOptions) -> None:
     kept = {name: getattr(options, name) for name in ("label", "ignore", "missing", "header")}
     state = {"config": asdict(config), "schema": schema.state(), "options": kept, "weights": model.state_dict()}
+    if isinstance(model, OneRoundModel):
+        state["features"] = model.fixed.state()
     MODEL_FORMAT.save(out / MODEL, state)
 
 
@@ -138,6 +154,9 @@ def load(folder: str | os.PathLike[str]) -> Classifier:
         logger.warning("The run in %s is unfinished, so this may be the model of the one before it.", path.parent)
     with reading(path, "a fedrf model"):
         schema, config = Schema.from_state(state["schema"]), Config(**state["config"])
+        if config.method == ONE_ROUND:
+            solved = OneRoundModel.from_state(state, config, len(schema.classes), images=bool(schema.image_size))
+            return Classifier(solved, Layout.from_state(state["schema"]), ReadOptions(**state["options"])).eval()
         network = build_model(schema.shape, len(schema.classes), config, method_of(config).projection, pretrained=False)
         network.load_state_dict(state["weights"])
         return Classifier(network, schema, ReadOptions(**state["options"])).eval()
@@ -149,6 +168,23 @@ def _as_text(cell: str) -> str:
     return f"'{cell}" if is_formula and not re.fullmatch(r"[+-]\d*\.?\d+", cell) else cell
 
 
+def _outputs(model: Classifier) -> tuple[list[str], Callable[[list[float]], list[str]]]:
+    """The titles of the columns that the model fills, and the way from one row's numbers to their cells."""
+    if model._task == "regression":
+        return ["prediction"], lambda row: [f"{row[0]:.12g}"]
+    classes, several = model.classes, model._task == "multilabel"
+    texts = [_as_text(name) for name in classes]
+
+    def cells(shares: list[float]) -> list[str]:
+        if several:
+            chosen = _as_text(";".join(name for name, share in zip(classes, shares, strict=True) if share > 0.5))
+        else:
+            chosen = texts[shares.index(max(shares))]
+        return [chosen, *(f"{share:.7g}" for share in shares)]
+
+    return ["labels" if several else "class", *(f"p_{name}" for name in classes)], cells
+
+
 def write_predictions(
     model: Classifier, path: Path, output: TextIO, *, id: str = "", **options: Any
 ) -> tuple[int, str]:
@@ -156,8 +192,8 @@ def write_predictions(
     options["ignore"] = (*model._options.ignore, *options.get("ignore", ()))
     reader, schema = Reader(path, replace(model._options, **options)), model._schema
     keys = [id] if id else ["file"] if reader.first.image_paths else ["file", "row"] if path.is_dir() else ["row"]
-    header = [*map(_as_text, keys), "class", *(f"p_{name}" for name in model.classes)]
-    classes = [_as_text(name) for name in model.classes]
+    titles, cells = _outputs(model)
+    header = [*map(_as_text, keys), *titles]
     # The writer quotes only the line breaks that its own line end has.
     writer = csv.writer(SimpleNamespace(write=lambda line: output.write(line[:-2] + "\n")), lineterminator="\r\n")
     written: dict[Path, int] = defaultdict(int)
@@ -173,8 +209,7 @@ def write_predictions(
             if not written:
                 writer.writerow(header)
             written[shard.path] += len(part)
-            rows = zip(part.argmax(1).tolist(), part.tolist(), names, strict=False)
-            writer.writerows([*name, classes[best], *(f"{each:.7g}" for each in shares)] for best, shares, name in rows)
+            writer.writerows([*name, *cells(row)] for row, name in zip(part.tolist(), names, strict=False))
         filled += 0 if schema.image_size else int(np.isnan(block.values).sum())
         for column, values in schema.unseen(block).items():
             unseen[column].update(sorted(values)[: max(0, 1000 - len(unseen[column]))])

@@ -130,6 +130,15 @@ def _check_sum(content: bytes, origin: Path | str) -> None:
         )
 
 
+def kind_of(content: bytes, origin: Path | str) -> str:
+    """The ``Format`` that a file says it has."""
+    import safetensors.torch
+
+    _check_sum(content, origin)
+    with reading(origin, "a fedrf file"):
+        return str(json.loads(safetensors.torch.load(content)["index"].numpy().tobytes())["kind"])
+
+
 @dataclass(frozen=True)
 class Format:
     """One kind of file or message, with a version of its own.

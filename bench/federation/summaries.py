@@ -54,7 +54,9 @@ def _table_scores(features: TableFeatures, sums: Any, known: Tensor, public: Ten
     return [-leverage, excess]
 
 
-def _vector_scores(features: Any, sums: Any, known: Tensor, labels: Tensor, public: Tensor, theirs: Tensor) -> list[Tensor]:
+def _vector_scores(
+    features: Any, sums: Any, known: Tensor, labels: Tensor, public: Tensor, theirs: Tensor
+) -> list[Tensor]:
     """Two tests. A member pulls its class's mean and sketch towards itself, and lies along the main directions."""
     random = features.random_features()
     known, public = (torch.cat([features(x), random(features(x))], 1).double() for x in (known, public))
@@ -83,7 +85,9 @@ def measure() -> Iterator[dict[str, Any]]:
                 if isinstance(features, TableFeatures):
                     trials.append(torch.stack(_table_scores(features, sums, x[chosen], x[public])))
                 else:
-                    trials.append(torch.stack(_vector_scores(features, sums, x[chosen], y[chosen], x[public], y[public])))
+                    trials.append(
+                        torch.stack(_vector_scores(features, sums, x[chosen], y[chosen], x[public], y[public]))
+                    )
             inside = (torch.arange(2 * size) < size).repeat(len(trials))
             scores = max(torch.cat(trials, 1), key=lambda each: roc_auc_score(inside, each))
             yield {

@@ -27,7 +27,9 @@ def _write(path: Path, rows: int, kind: str) -> Path:
     if not path.exists():
         (columns, dtype), random = KINDS[kind], np.random.default_rng(0)
         labels = random.integers(CLASSES, size=_BLOCK)
-        block = (random.uniform(60, 80, (CLASSES, columns))[labels] + random.normal(0, 10, (_BLOCK, columns))).astype(dtype)
+        block = (random.uniform(60, 80, (CLASSES, columns))[labels] + random.normal(0, 10, (_BLOCK, columns))).astype(
+            dtype
+        )
         np.save(path.with_name(f"{path.stem}_labels.npy"), np.resize(labels, rows))
         x = np.lib.format.open_memmap(path, "w+", dtype, (rows, columns))
         for start in range(0, rows, _BLOCK):
@@ -38,7 +40,10 @@ def _write(path: Path, rows: int, kind: str) -> Path:
 
 def _timed(target: Path, source: Path) -> dict[str, Any]:
     recipe = Recipe(Config(method=ONE_ROUND), ReadOptions())
-    invitation, files = Target("target", target, recipe, "cpu").invitation, Files(source, recipe.options, "classification")
+    invitation, files = (
+        Target("target", target, recipe, "cpu").invitation,
+        Files(source, recipe.options, "classification"),
+    )
     start = time.perf_counter()
     rows = sum(len(block.values) for _, block in files.reader.blocks(invitation.layout.selection(), owner=target))
     read = time.perf_counter()

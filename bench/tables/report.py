@@ -11,7 +11,12 @@ from bench.tables.runs import DEFAULTS
 from fedrf.federation.messages import TRAFFIC_KINDS
 from fedrf.methods import ONE_ROUND
 
-TITLES = {"resnet50": "Office-Caltech10, ResNet-50 features", "surf": "Office-Caltech10, SURF", "gas": "Gas sensors", "digits": "Digits",}
+TITLES = {
+    "resnet50": "Office-Caltech10, ResNet-50 features",
+    "surf": "Office-Caltech10, SURF",
+    "gas": "Gas sensors",
+    "digits": "Digits",
+}
 ORDER = ["source-only", "adabn", "autodial", "f-dan", "f-dann", "fada", "fedrf-adapt", "fedrf-tca", "fedrf-plus"]
 ORDER += [ONE_ROUND, *POOLED]
 SETTINGS = ["method", "protocol", "skewed", "message_loss", "num_frequencies"]

@@ -88,7 +88,10 @@ def _from_files(run: Run, clients: dict[str, TensorRows]) -> dict[str, Any]:
         job = coordinator.Job(clients=paths, target=run.target, out=Path(scratch, "run"), config=run.config())
         result = coordinator.run(job)
     assert result is not None
-    return {"accuracy": round(result["target_accuracy"], 2), **{kind: result["traffic"][kind] for kind in TRAFFIC_KINDS}}
+    return {
+        "accuracy": round(result["target_accuracy"], 2),
+        **{kind: result["traffic"][kind] for kind in TRAFFIC_KINDS},
+    }
 
 
 def unfinished(runs: Iterable[AnyRun], results: Path) -> list[AnyRun]:

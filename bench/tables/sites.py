@@ -71,12 +71,20 @@ def _federated(run: TableRun, target: Path, sources: list[Path], scratch: Path) 
     flags = "--label", table.label, "--missing", "mean", "--task", table.task, "--seed", run.seed
     if run.epsilon:
         _fedrf("invite", target, *flags, "--out", scratch / "invitation")
-        private = ["--epsilon", run.epsilon, "--delta", DELTA, *["--label-range", *table.label_range] * bool(table.label_range)]
+        private = [
+            "--epsilon",
+            run.epsilon,
+            "--delta",
+            DELTA,
+            *["--label-range", *table.label_range] * bool(table.label_range),
+        ]
         for path in sources:
             _fedrf("summarize", path, "--invitation", scratch / "invitation", *private, "--out", scratch / path.stem)
         _fedrf("adapt", target, *(scratch / path.stem for path in sources), "--out", out)
     else:
-        _fedrf("train", target.parent, "--target", table.target, "--method", run.method, *flags, "--quiet", "--out", out)
+        _fedrf(
+            "train", target.parent, "--target", table.target, "--method", run.method, *flags, "--quiet", "--out", out
+        )
     _fedrf("predict", out, target, "--out", scratch / "predictions.csv")
     sent = sum(json.loads((out / "result.json").read_text())["traffic"].values())
     return pd.read_csv(scratch / "predictions.csv").iloc[:, -1].to_numpy(), sent
@@ -119,7 +127,9 @@ def table(results: Path) -> str:
     for (method, epsilon), own in runs.groupby(["method", "epsilon"], sort=False):
         scores = own.groupby("data").score.agg(["mean", "std"]).reindex(names).to_numpy()
         line = [method + f", ε = {epsilon}" * bool(epsilon)]
-        line += [f"{mean:.3f}" * bool(np.isfinite(mean)) + f" ± {std:.3f}" * bool(np.isfinite(std)) for mean, std in scores]
+        line += [
+            f"{mean:.3f}" * bool(np.isfinite(mean)) + f" ± {std:.3f}" * bool(np.isfinite(std)) for mean, std in scores
+        ]
         means = own.groupby("data", sort=False)[["calibration_error", "bytes_per_source"]].mean()
         line.append(" / ".join(f"{value:.3f}" for value in means.calibration_error.dropna()))
         lines.append([*line, " / ".join(f"{value / 1e6:.2f}" for value in means.bytes_per_source)])

@@ -52,5 +52,4 @@ def adapt(arguments: Namespace) -> None:
         traffic = dict.fromkeys(TRAFFIC_KINDS, 0) | {"sketch": sum(path.stat().st_size for path in paths)}
         traffic["scaling"] = len(paths) * len(invitation.encode())
         result = target.adapt(invitation, summaries, out, {"traffic": traffic, "warnings": target.notes})
-        (out / folder.CHECKPOINT).unlink(missing_ok=True)  # That of a run which this one replaces.
     print_summary(result, out)

@@ -5,7 +5,7 @@ import difflib
 import re
 import sys
 import tomllib
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, NoReturn
@@ -19,11 +19,17 @@ from fedrf.errors import InputError, quote, reading
 _EXAMPLES = {
     "demo": "fedrf demo",
     "train": "fedrf train clinics/ --target north --label diagnosis --ignore patient_id --out runs/north",
+    "invite": "fedrf invite north.csv --label diagnosis --ignore patient_id --out north.invitation",
+    "summarize": "fedrf summarize south.csv --invitation north.invitation --label diagnosis --out south.summary",
+    "adapt": "fedrf adapt north.csv south.summary east.summary --out runs/north",
+    "inspect": "fedrf inspect south.summary",
     "predict": "fedrf predict runs/north new_patients.csv --id patient_id --out predictions.csv",
     "sketch": "fedrf sketch ours.parquet --like theirs.sketch --out ours.sketch",
     "mmd": "fedrf mmd january.csv february.csv --json",
     "info": "fedrf info",
 }
+_REQUIRED: dict[str, tuple[str, ...]] = {"train": ("target", "out"), "summarize": ("invitation", "out")}
+_REQUIRED |= dict.fromkeys(("sketch", "invite", "adapt"), ("out",))
 # The TOML types that a flag accepts, by its type or, for a switch or a list, by its ``nargs``.
 _TOML_TYPES: dict[object, tuple[type, ...]] = {int: (int,), float: (int, float), 0: (bool,), "+": (list, tuple)}
 MAX_PERMUTATIONS = 100_000  # That of fk.two_sample_test, which takes seconds to import.
@@ -66,6 +72,47 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"error: {message}. See {self.prog} --help.\n")
 
 
+def _add_one_round(command: Callable[[str, str], _Parser]) -> None:
+    invite = command("invite", "at the target: write the file that tells the sources which sums to send")
+    invite.add_argument("target", type=Path, metavar="TARGET", help=_INPUT)
+    ranges = "a TOML file of public ranges and categories, to use in place of the target's rows"
+    invite.flag("ranges", ranges, type=Path, metavar="FILE")
+    invite.settings("the features", Config, ("task", "num_frequencies", "backbone", "seed"))
+
+    summarize = command("summarize", "at a source: answer an invitation with sums over all rows")
+    summarize.add_argument("input", type=Path, metavar="INPUT", help=_INPUT)
+    summarize.flag("invitation", "the target's file (required)", type=Path, metavar="FILE")
+    summarize.flag("name", "what the summary calls its source (default: the name of INPUT)", metavar="NAME")
+    summarize.flag("shard-of", "INPUT is one part of this source, and the target is to merge them", metavar="NAME")
+    group = summarize.add_argument_group("privacy")
+    private = "make the whole file (ε, δ)-differentially private; needs --delta"
+    summarize.flag("epsilon", private, group, type=float, metavar="X")
+    summarize.flag("delta", "δ, well below one over the number of rows", group, type=float, metavar="X")
+    public = "the public names of the classes (default: spend a fifth of ε on choosing those that may be told)"
+    summarize.flag("classes", public, group, action="extend", nargs="+", metavar="NAME")
+    bounds = "public bounds on a regression's label, to which it is clipped"
+    summarize.flag("label-range", bounds, group, type=float, nargs=2, metavar=("LOW", "HIGH"))
+
+    for parser in (invite, summarize):
+        parser.flag("out", "the file to write (required)", type=Path, metavar="FILE")
+        parser.flag("overwrite", "replace FILE", action="store_true")
+
+    adapt = command("adapt", "at the target: make the model and its report from the sources' summaries")
+    adapt.add_argument("target", type=Path, metavar="TARGET", help=_INPUT)
+    adapt.add_argument("summaries", type=Path, nargs="+", metavar="SUMMARY", help="the sources' files, in any order")
+    adapt.flag("out", "the folder for the model and the report (required)", type=Path, metavar="DIR")
+    adapt.flag("overwrite", "replace the run in DIR", action="store_true")
+    adapt.flag("invitation", "the file that was sent, if TARGET has changed since", type=Path, metavar="FILE")
+
+    for parser in (invite, summarize, adapt):
+        parser.settings("reading the data", ReadOptions)
+        parser.settings("computing", Config, ("device",))
+
+    inspect = command("inspect", "say in words all that an invitation or a summary holds")
+    inspect.add_argument("file", type=Path, metavar="FILE", help="an invitation or a summary")
+    inspect.flag("json", "print every number, as JSON", action="store_true")
+
+
 def _build() -> tuple[_Parser, dict[str, _Parser]]:
     root = _Parser(
         prog="fedrf",
@@ -81,7 +128,7 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
         parser = subparsers.add_parser(
             name, help=help, description=description, epilog=f"example:\n  {_EXAMPLES[name]}"
         )
-        if name not in ("demo", "info"):
+        if name not in ("demo", "info", "inspect"):
             parser.add_argument(
                 "--config", type=Path, metavar="FILE", help="a TOML file of flags; those given here win"
             )
@@ -104,6 +151,8 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     train.flag("quiet", "show no progress bar", action="store_true")
     train.settings("reading the data", ReadOptions)
     train.settings("training", Config)
+
+    _add_one_round(command)
 
     predict = command("predict", "write each row's class and probabilities as CSV")
     predict.add_argument("run", type=Path, metavar="DIR", help="the folder that fedrf train wrote")
@@ -152,7 +201,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         root.exit(2)
     arguments = root.parse_args(argv)
     parser = commands[arguments.command]
-    for name in vars(arguments).keys() & {"ignore", "categorical", "clients"}:
+    for name in vars(arguments).keys() & {"ignore", "categorical", "clients", "classes"}:
         # "a,b" is two columns, and "Weight, kg" is one.
         setattr(arguments, name, [part for each in getattr(arguments, name) for part in re.split(r",(?=\S)", each)])
     if getattr(arguments, "config", None):
@@ -161,7 +210,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         arguments.header = "no"
     if not 1 <= getattr(arguments, "permutations", 1) <= MAX_PERMUTATIONS:
         raise InputError(f"--permutations must be from 1 to {MAX_PERMUTATIONS:,}, not {arguments.permutations:,}.")
-    required = {"train": ("target", "out"), "sketch": ("out",)}.get(arguments.command, ())
+    required = _REQUIRED.get(arguments.command, ())
     if absent := [f"--{name}" for name in required if name not in arguments]:
         parser.error(f"{arguments.command} needs {' and '.join(absent)}")
     if arguments.command == "train":
@@ -190,6 +239,11 @@ def _read_toml(path: Path, parser: _Parser) -> dict[str, Any]:
             near = difflib.get_close_matches(key.replace("_", "-").lower(), parser.flags, 1)
             hint = f"Did you mean {near[0]}?" if near else f"Keys are the flags of {parser.prog}, outside any [table]."
             raise InputError(f"{path}: {quote(key)} is not a setting. {hint}")
+        if flag.nargs == 2:
+            if type(value) is not list or [type(each) in (int, float) for each in value] != [True, True]:
+                raise InputError(f"{path}: {key} must be a list of two numbers, not {value!r}.")
+            settings[flag.dest] = value
+            continue
         if flag.nargs == "+":
             value = [str(name) if type(name) is int else name for name in (value if type(value) is list else [value])]
         elif flag.type in (None, str) and flag.nargs != 0 and type(value) is int:

@@ -13,12 +13,13 @@ import fedrf_kernels as fk
 from fedrf.config import Config
 from fedrf.devices import choose_device
 from fedrf.errors import InputError
+from fedrf.methods import ONE_ROUND
 from fedrf.report.facts import bytes_text
 from fedrf.run.coordinator import Job, run
 from fedrf.run.folder import REPORT
 
 TARGET = "rotated"
-METHODS = ("source-only", Config.method)
+METHODS = ("source-only", ONE_ROUND, Config.method)
 
 # Each client scans its share of the digits badly, in a way of its own.
 _SCANNERS: dict[str, tuple[str, Callable[[np.ndarray], np.ndarray]]] = {

@@ -36,10 +36,10 @@ def train(arguments: Namespace) -> None:
     job = Job(**given(arguments, Job) | found, progress=not getattr(arguments, "quiet", False))
     result = distributed.train(job) if ranked else run(job)
     if result is not None:
-        _print_summary(result, job.out)
+        print_summary(result, job.out)
 
 
-def _print_summary(result: dict[str, Any], out: Path) -> None:
+def print_summary(result: dict[str, Any], out: Path) -> None:
     facts = facts_of(result) | {"Report": str(out / REPORT)}
     if count := len(result["warnings"]):
         facts["Report"] += f", with {count} warning{'s' * (count > 1)}"

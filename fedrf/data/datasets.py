@@ -65,7 +65,7 @@ class DatasetRows(Rows):
         return Batch(self._stack([item[0] for item in items], "samples"), y, index)
 
 
-def rows_of(name: str, dataset: Any) -> Rows:
+def rows_of(name: str, dataset: Any, *, several_labels: bool = False) -> Rows:
     if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__"):
         raise TypeError(f"{name} must be a Dataset with a length and indexing, not a {type(dataset).__name__}.")
     if isinstance(dataset, Mapping) or hasattr(dataset, "iloc"):
@@ -75,6 +75,8 @@ def rows_of(name: str, dataset: Any) -> Rows:
     if type(dataset) is not TensorDataset:
         return DatasetRows(dataset, name)
     x, *labels = dataset.tensors[:2]  # Whole batches can be taken from tensors at once.
+    if labels and several_labels:
+        return DatasetRows(dataset, name)
     if labels and _flat(labels[0]).ndim != 1:
         raise ValueError(f"{name} has labels of shape {tuple(labels[0].shape)}. Give one class number for each row.")
     return TensorRows(x.detach(), *map(_flat, labels))

@@ -138,7 +138,7 @@ def merge(descriptions: Mapping[str, Description], image_size: int) -> tuple[Sch
     check_width("With one column for each category, the data", schema.shape[0])
     if len(schema.classes) > MAX_CLASSES:
         raise InputError(f"The sources have {len(schema.classes):,} classes, and the limit is {MAX_CLASSES:,}.")
-    notes = gather(_class_notes(classes))
+    notes = gather(class_notes(classes))
     alike = {column: groups[0] for column, values in categories.items() if (groups := _alike(values))}
     notes += gather(f"Column {quote(name)}: {listing(group)} are taken as different." for name, group in alike.items())
     return schema, notes
@@ -180,7 +180,7 @@ def shifted(classes: Collection[str], others: Collection[str]) -> bool:
     return len(classes) > 1 and [set(classes), set(others)] in (counts, counts[::-1])
 
 
-def _class_notes(classes: Mapping[str, set[str]]) -> list[str]:
+def class_notes(classes: Mapping[str, set[str]]) -> list[str]:
     notes = []
     for group in _alike(set().union(*classes.values())):
         if not any(own.issuperset(group) for own in classes.values()):

@@ -14,6 +14,7 @@ from fedrf.data.moments import Moments, Sample
 from fedrf.data.options import MAX_CATEGORIES, MAX_CLASSES
 from fedrf.data.reader import Reader, check_columns
 from fedrf.errors import InputError, gather, listing, quote
+from fedrf.methods import ONE_ROUND
 
 _TOTALS = ("total", "totals", "grand total", "sum")
 _MANY_QUANTITIES = 8  # Fewer, such as "36 months" and "60 months", may well be categories.
@@ -52,13 +53,29 @@ class _Counts:
             self.counts[name] += count
 
 
-def _totals(counts: Mapping[str, int]) -> list[str]:
+def totals_among(counts: Mapping[str, int]) -> list[str]:
     return [name for name, count in counts.items() if count == 1 and name.lower() in _TOTALS]
 
 
 def are_measurements(names: Collection[str], rows: int) -> bool:
     """Whether the distinct values of so many rows are too many fractions to be classes."""
     return sum(looks_numeric(name) and "." in name for name in names) >= _FEW and 4 * len(names) > rows
+
+
+def no_labels(reader: Reader, shard: DataFile) -> str:
+    """The error for a source whose labels are not found."""
+    start = f"{shard.path} is a source, and needs labels, but"
+    if shard.image_paths:
+        lack = "its images are not in one folder per class" if reader.image_files else "its lines have none"
+        return f"{start} {lack}."
+    if shard.path.suffix.lower() == ".npy":
+        return f"{start} none are beside it. Save NAME.npy with NAME_labels.npy, or give --label a column's number."
+    if "no header" in shard.remarks:
+        return f"{start} has no header. Give --label a column's number, from 0 to {(shard.others or '0')[-1]}."
+    wanted = quote(reader.options.label) if reader.options.label else listing(LABEL_NAMES)
+    others = shard.others if len(shard.others) <= 40 else [*shard.others[:3], "…", *shard.others[-3:]]
+    held = f" It has {listing(others, 40)}." * bool(others)
+    return f"{start} has no column or array named {wanted}.{held} Name it with --label. {NO_CLIENT}"
 
 
 class _NumbersAfterAll(Exception):
@@ -98,7 +115,7 @@ class _Pass:
         for shard in self.reader.shards():
             check_columns(shard.path, shard.columns, first.path, self.columns)
             if self.role == "required" and not shard.label:
-                raise InputError(self._no_labels(shard))
+                raise InputError(no_labels(self.reader, shard))
             self.notes += shard.notes
             present |= shard.ignored
             for block in shard.blocks(selection):
@@ -119,20 +136,6 @@ class _Pass:
             moments=self.moments,
         )
         return Survey(description, labels, first.label, gather(self.notes), self.reader.summary())
-
-    def _no_labels(self, shard: DataFile) -> str:
-        start = f"{shard.path} is a source, and needs labels, but"
-        if shard.image_paths:
-            lack = "its images are not in one folder per class" if self.reader.image_files else "its lines have none"
-            return f"{start} {lack}."
-        if shard.path.suffix.lower() == ".npy":
-            return f"{start} none are beside it. Save NAME.npy with NAME_labels.npy, or give --label a column's number."
-        if "no header" in shard.remarks:
-            return f"{start} has no header. Give --label a column's number, from 0 to {(shard.others or '0')[-1]}."
-        wanted = quote(self.options.label) if self.options.label else listing(LABEL_NAMES)
-        others = shard.others if len(shard.others) <= 40 else [*shard.others[:3], "…", *shard.others[-3:]]
-        held = f" It has {listing(others, 40)}." * bool(others)
-        return f"{start} has no column or array named {wanted}.{held} Name it with --label. {NO_CLIENT}"
 
     def _add(self, block: Block) -> None:
         self.rows += len(block.values)
@@ -193,7 +196,7 @@ class _Pass:
         for name, column in self.texts.items():
             if name not in self.options.categorical:
                 self._check_order(name, [value for value in column.counts if not is_missing(value)])
-            if totals := _totals(column.counts):
+            if totals := totals_among(column.counts):
                 self.notes.append(f"{self.reader.path}: the row {listing(totals)} looks like a sum, and is used.")
             if len(column.counts) >= max(_FEW, 0.9 * self.rows) and name not in self.options.categorical:
                 raise InputError(
@@ -236,7 +239,7 @@ class _Pass:
         gaps = [name for name in self.labels.places if not words or name.lower() in ("", "nan", "?", "n/a", "#n/a")]
         labels = {name: count for name, count in counts.items() if name not in gaps}
         if self.role != "required":
-            if totals := _totals(labels):
+            if totals := totals_among(labels):
                 self.notes.append(f"{self.reader.path}: the row {listing(totals)} looks like a sum, and is used.")
             return labels
         if not labels:
@@ -250,11 +253,11 @@ class _Pass:
             refuse_cell(place, label, problem, way_out)
         if gaps:
             self.notes.append(f"{self.reader.path}: left out {self.rows - sum(labels.values()):,} rows with no label.")
-        if totals := _totals(labels):
+        if totals := totals_among(labels):
             raise InputError(f"{self.reader.path}: the row labelled {listing(totals)} looks like a sum. Remove it.")
         if are_measurements(labels, self.rows) or len(labels) == self.rows >= 5 * _FEW:
             raise InputError(
                 f"{self.reader.path}: {quote(label)} holds measurements or ids, such as {listing(labels, 3)}. "
-                "fedrf predicts classes: name their column with --label."
+                f"Name the column of classes with --label, or pass --method {ONE_ROUND} --task regression."
             )
         return labels

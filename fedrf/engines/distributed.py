@@ -14,6 +14,7 @@ import torch.distributed as dist
 from fedrf.devices import choose_device
 from fedrf.engines import ranks
 from fedrf.errors import InputError, explain, quote
+from fedrf.run.control import as_tensor
 from fedrf.run.coordinator import Job, run
 from fedrf.run.folder import CACHE, CHECKPOINT
 from fedrf.run.site import Site
@@ -66,7 +67,7 @@ def _carry_out(sites: Mapping[str, Site], action: str, items: Mapping[str, Any])
         if name not in sites:
             raise InputError(f"It sees no client {quote(name)}. Every machine must have the same data folder.")
         if action == "answer":
-            done[name] = ranks.as_tensor(sites[name].answer(item.numpy().tobytes()))
+            done[name] = as_tensor(sites[name].answer(item.numpy().tobytes()))
         elif action == "save":
             done[name] = sites[name].state_dict()
         else:
@@ -95,7 +96,7 @@ class ClusterEngine:
         self.homes = {name: place % dist.get_world_size() for place, name in enumerate(names)}
 
     def __call__(self, requests: Mapping[str, bytes]) -> dict[str, bytes]:
-        replies = self._spread("answer", {name: ranks.as_tensor(request) for name, request in requests.items()})
+        replies = self._spread("answer", {name: as_tensor(request) for name, request in requests.items()})
         return {name: reply.numpy().tobytes() for name, reply in replies.items()}
 
     def state_dict(self) -> dict[str, Any]:

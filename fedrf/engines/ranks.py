@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fedrf.run.control import FORMAT
+from fedrf.run.control import FORMAT, as_tensor
 
 JOINING = timedelta(minutes=30)
 # A rank may read its files for hours. A dead one is noticed by torchrun, not by this limit.
@@ -47,10 +47,6 @@ def _agree_on_prefix(store: dist.Store, rank: int, size: int) -> str:
             store.set(f"fedrf/answers/{store.get(f'fedrf/asks/{other}').decode()}", token)
         sleep(0.05)
     return token
-
-
-def as_tensor(content: bytes) -> torch.Tensor:
-    return torch.frombuffer(bytearray(content), dtype=torch.uint8)
 
 
 def _device() -> torch.device:

@@ -108,9 +108,7 @@ class Client:
         self.versions |= {part: request.versions.get(part, 0) for part in sorted(new)}
 
     def _on_moments(self, request: Request) -> dict[str, Any]:
-        if self.is_target:
-            return {"weights": self.method.announce(self.local)}
-        if not isinstance(self.model.scaler, Scaler):
+        if self.is_target or not isinstance(self.model.scaler, Scaler):
             return {}
         limit = min(MOMENT_ROWS, max(1024, MOMENT_NUMBERS // self.feed.rows.shape[0]))
         x = torch.cat([batch.x for batch in self.feed.sample(limit)])
@@ -122,17 +120,14 @@ class Client:
         steps = self.schedule.steps(request.round, self.feed.position, eager=eager)
         learning_rate, found = self.schedule.learning_rate(request.round), {}
         if self.schedule.adapts(request.round):
-            loss, seen = self.method.adapt(
-                self.local, Round(steps, learning_rate, request.sketches, request.source_sums)
-            )
+            loss, seen = self.method.adapt(self.local, Round(steps, learning_rate, request.sketches))
             found = self._sketch(seen)
         else:
             loss = self.local.supervised(steps, learning_rate).loss
         return found | {"weights": self.model.weights(p for p in request.wanted if p in self.versions), "loss": loss}
 
     def _on_sketch(self, request: Request) -> dict[str, Any]:
-        sends_sums = not self.is_target and len(self.feed) >= SMALLEST_GROUP
-        return self._sketch(self._features()) | {"sums": self.method.sums(self.local) if sends_sums else None}
+        return self._sketch(self._features())
 
     def _on_conclude(self, request: Request) -> dict[str, Any]:
         found = self.method.conclude(self.local) if self.is_target else {}

@@ -59,8 +59,6 @@ class Codec:
         }
         if isinstance(model.scaler, Scaler):
             self.spec["moments"] = torch.empty(MOMENTS, len(model.scaler.mean), dtype=torch.float64)
-        if (sums := method.empty_sums(model)) is not None:
-            self.spec |= {"sums": sums, "source_sums": sums.expand(len(task.sources), *sums.shape)}
 
     def encode(self, message: Message) -> bytes:
         """The message as safetensors, with its plain fields as JSON in a tensor named ``header``."""

@@ -10,7 +10,7 @@ from torch import Tensor
 SMALLEST_GROUP = 20  # No sketch or moment of fewer distinct rows leaves a client; see docs/privacy.md.
 # The kinds under which bytes are counted, each with its tensors. Whatever is not named here is "other".
 TRAFFIC_KINDS = {
-    "sketch": ("sketch", "counts", "mix", "sums", "source_sums"),
+    "sketch": ("sketch", "counts", "mix"),
     "classifier": ("classifier",),
     "extractor": ("extractor", "projection"),
     "scaling": ("scaler", "moments"),
@@ -78,14 +78,12 @@ class Request(Message):
         round: The round, which sets the learning rate and tells the warm-up from adaptation.
         wanted: The parts of the model to send back.
         merged: For each part, the last version on which this client's work reached an average.
-        source_sums: For the target, each source's ``sums``, stacked in the order of their names.
     """
 
     action: str
     round: int
     wanted: list[str] = field(default_factory=list)
     merged: dict[str, int] = field(default_factory=dict)
-    source_sums: Tensor | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,7 +94,6 @@ class Reply(Message):
         rows: How many rows the client trains on: its weight in averages.
         loss: Its mean loss in this round.
         moments: Statistics of each column, for scaling.
-        sums: A source's sums over its rows, under a method that asks for any.
         tally: A source's held-out rows, counted by class and outcome.
         mix: The target's estimate of its class shares.
         changed: The share of the target's predictions that adaptation changed.
@@ -105,7 +102,6 @@ class Reply(Message):
     rows: Tensor
     loss: Tensor | None = None
     moments: Tensor | None = None
-    sums: Tensor | None = None
     tally: Tensor | None = None
     mix: Tensor | None = None
     changed: Tensor | None = None

@@ -13,16 +13,15 @@ from fedrf.model.network import Model
 
 
 class Round(NamedTuple):
-    """What a client has for one round: ``peer`` is the other side's sketch, and ``sums`` go to the target alone."""
+    """What a client has for one round: ``peer`` is the other side's sketch."""
 
     steps: int
     learning_rate: float
     peer: Sketches | None
-    sums: Tensor | None
 
 
 class Method:
-    """Most methods say only what is ``averaged`` and what their ``loss`` is. One without gradient steps has ``sums``.
+    """Most methods say only what is ``averaged`` and what their ``loss`` is.
 
     Clients may share one instance, so what a client must remember goes into its ``local.memory``.
 
@@ -60,18 +59,6 @@ class Method:
             return local.supervised(this.steps, this.learning_rate)
         loss = partial(self.loss, local, to_device(this.peer.whole(), local.device))
         return local.steps(loss, this.steps, this.learning_rate * self.pace(local))
-
-    def announce(self, local: Local) -> dict[str, Tensor]:
-        """Whole parts of the model that the target sets for everyone before the first round."""
-        return {}
-
-    def empty_sums(self, model: Model) -> Tensor | None:
-        """The ``sums`` of no rows. They give the shape and dtype, and stand in for a source that is silent."""
-        return None
-
-    def sums(self, local: Local) -> Tensor | None:
-        """What a source sends beside its sketch when the warm-up ends. The target gets all of them, stacked."""
-        return None
 
     def conclude(self, local: Local) -> dict[str, Any]:
         """The target's last work. It returns fields for its last ``Reply``."""

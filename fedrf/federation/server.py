@@ -7,7 +7,6 @@ from copy import copy
 from enum import StrEnum
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from fedrf.errors import InputError, MissingClients
@@ -60,8 +59,6 @@ class Server:
         self.due: list[str] = []
         self.sketches: dict[str, Sketches] = {}
         self.sketched_in: dict[str, int] = {}
-        empty = method.empty_sums(self.model)
-        self.sums = None if empty is None else torch.stack([empty] * len(task.sources))
         self.history: list[dict[str, Any]] = []
         self.findings: dict[str, Any] = {}
 
@@ -91,7 +88,6 @@ class Server:
                 weights={key: value for part in lacking for key, value in weights[part].items()},
                 wanted=[part for part in self.due if trains and part in sends],
                 merged=self.merged.get(name, {}),
-                source_sums=self.sums if trains and is_target else None,
                 **(peer._asdict() if peer else {}),
             )
         replies = self.channel.ask(self._exchange, requests, resend=not trains)
@@ -132,22 +128,18 @@ class Server:
         )
 
     def _receive(self, replies: Mapping[str, Reply]) -> None:
-        """Note which model each client holds, keep new sketches and sums, and forget old sketches."""
+        """Note which model each client holds, keep new sketches, and forget old sketches."""
         for name, reply in replies.items():
             self.held[name] = reply.versions
             if (sent := reply.sketches) and sent.counts.any():
                 self.sketches[name], self.sketched_in[name] = sent, self.round
-            if reply.sums is not None and self.sums is not None and name in self.task.sources:
-                self.sums[self.task.sources.index(name)] = reply.sums
         if not self.schedule.sources_rest(self.round):  # The sketch of a model that no longer changes stays true.
             for name in [name for name, made in self.sketched_in.items() if self.round - made >= OLDEST_SKETCH]:
                 del self.sketches[name], self.sketched_in[name]
 
     def initialise(self, replies: Mapping[str, Reply]) -> None:
-        """Pool the sources' moments into the model's first layer, and take over what the target announces."""
-        announced = replies[self.task.target].weights
-        self.model.load_state_dict(announced, strict=False)
-        if isinstance(self.model.scaler, Scaler) and "scaler.mean" not in announced:
+        """Pool the sources' moments into the model's first layer."""
+        if isinstance(self.model.scaler, Scaler):
             if sent := [(r.moments, int(r.rows)) for r in replies.values() if r.moments is not None and r.rows > 0]:
                 self.model.scaler.fit(*zip(*sent, strict=True))
             else:
@@ -214,13 +206,11 @@ class Server:
             state |= {f"sketch.{name}": each.sketch.clone(), f"counts.{name}": each.counts.clone()}
         # Shallow copies will do, since what these containers hold is replaced and never changed in place.
         state |= {name: copy(getattr(self, name)) for name in _PLAIN_STATE}
-        sums = None if self.sums is None else self.sums.clone()
-        return state | {"phase": self.phase.value, "traffic": dict(self.channel.traffic), "sums": sums}
+        return state | {"phase": self.phase.value, "traffic": dict(self.channel.traffic)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.model.load_state_dict({key: state[f"model.{key}"] for key in self.model.weights()}, strict=False)
         for name in _PLAIN_STATE:
             setattr(self, name, copy(state[name]))
         self.phase, self.channel.traffic = Phase(state["phase"]), Counter(state["traffic"])
-        self.sums = None if state["sums"] is None else state["sums"].clone()
         self.sketches = {name: Sketches(state[f"sketch.{name}"], state[f"counts.{name}"]) for name in self.sketched_in}

@@ -14,6 +14,7 @@ METHODS = {
     "fedrf-tca": "tca:FedRFTCA",
     "source-only": "source_only:SourceOnly",
 }
+ONE_ROUND = "fedrf-once"  # It has no rounds of gradient steps, and so is no ``Method``: see the folder ``once``.
 
 
 def method_of(config: "Config") -> "Method":

@@ -162,6 +162,13 @@ def build_model(
         return model.eval()
 
 
+def frozen_copy(extractor: nn.Module) -> nn.Module:
+    """The user's network as fixed features: samples in, rows of float32 out."""
+    own = _own_copy(extractor)
+    real = next((each.dtype for each in own.parameters() if each.is_floating_point()), torch.float32)
+    return nn.Sequential(Cast(real), own, Flatten()).eval().requires_grad_(False)
+
+
 def _own_copy(extractor: nn.Module) -> nn.Module:
     own = copy.deepcopy(extractor).cpu()
     for layer in _frozen_layers(own):

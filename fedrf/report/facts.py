@@ -17,8 +17,15 @@ def bytes_text(size: float) -> str:
 
 
 def _scores_text(scores: dict[str, Any]) -> str:
+    rows = f" on {scores['rows']:,} rows"
+    if "rmse" in scores:
+        r2 = "" if scores["r2"] is None else f"R² {scores['r2']:.3f}, "
+        return f"{r2}RMSE {scores['rmse']:.4g}, mean absolute error {scores['mae']:.4g}{rows}"
     auroc = "" if scores["auroc"] is None else f", AUROC {scores['auroc']:.3f}"
-    return f"{scores['accuracy']:.1f}% (balanced {scores['balanced_accuracy']:.1f}%{auroc}) on {scores['rows']:,} rows"
+    if "labels" in scores:
+        f1 = f"F1 {scores['micro_f1']:.3f} (macro {scores['macro_f1']:.3f})"
+        return f"{f1}{auroc}, all labels right in {scores['exact_match']:.1f}%{rows}"
+    return f"{scores['accuracy']:.1f}% (balanced {scores['balanced_accuracy']:.1f}%{auroc}){rows}"
 
 
 def _input_text(result: dict[str, Any]) -> str:
@@ -32,17 +39,26 @@ def _input_text(result: dict[str, Any]) -> str:
 def facts_of(result: dict[str, Any]) -> dict[str, str]:
     """Headings with their text. What a run did not measure is left out."""
     traffic, scores = result["traffic"], result["target_scores"]
+    once, settings = result.get("one_round"), result["settings"]
+    task, count = settings["task"], len(result["classes"])
+    outputs = {"regression": "a number to predict", "multilabel": f"{count:,} labels"}.get(task, f"{count:,} classes")
+    rounds = f"{result['rounds']:,} round{'s' * (result['rounds'] != 1)}"
     facts = {
-        "Run": f"{result['method']} to {result['target']}, {result['rounds']:,} rounds, back end {result['backend']}",
+        "Run": f"{result['method']} to {result['target']}, {rounds}, back end {result['backend']}",
         "Data": f"{sum(result['rows'].values()):,} training rows at {len(result['rows']):,} clients, "
-        f"{len(result['classes']):,} classes, {_input_text(result)}",
+        f"{outputs}, {_input_text(result)}",
     }
     if read := result["input"].get("read"):
         facts["Read at the target"] = read
     why = "the target's labels match no class" if result.get("target_labelled") else "the target has no labels to score"
-    facts["Target accuracy"] = _scores_text(scores) if scores else f"unknown: {why}"
-    settings = result["settings"]
-    if (drawn := result["rounds"] * settings["local_steps"] * settings["batch_size"]) < max(result["rows"].values()):
+    facts["Target accuracy" if task == "classification" else "Target score"] = (
+        _scores_text(scores) if scores else f"unknown: {why}"
+    )
+    if "calibration_error" in (scores or ()):
+        facts["Calibration error"] = f"{scores['calibration_error']:.3f}"
+    if once:
+        facts["Sources' shares"] = _few(f"{name} {share:.0%}" for name, share in once["source_weights"].items())
+    elif (drawn := result["rounds"] * settings["local_steps"] * settings["batch_size"]) < max(result["rows"].values()):
         facts["Rows used"] = f"at most {drawn:,} of each client's; for more, raise --batch-size or --local-steps"
     if result.get("holdout"):
         facts["Sources, held out"] = _scores_text(result["holdout"])

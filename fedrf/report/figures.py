@@ -65,6 +65,23 @@ def curves(history: Sequence[dict[str, Any]]) -> str:
     return _svg(draw, 2.8)
 
 
+def predictions(values: np.ndarray, title: str, points: Sequence[Sequence[float]] | None, names: Sequence[str]) -> str:
+    """A histogram of ``values`` and, if there are any, ``points`` that should lie on the diagonal."""
+
+    def draw(figure: Figure) -> None:
+        histogram, *others = figure.subplots(1, 2 if points else 1, squeeze=False)[0]
+        margin = 1e-3 * max(np.ptp(values), 1e-3 * np.abs(values).max(), 1e-9)  # All the values may be equal.
+        histogram.hist(values.astype(float), 30, range=(values.min() - margin, values.max() + margin), color=BLUE)
+        histogram.set(xlabel=title, yticks=[])
+        for axes in others:
+            across, up = np.array(points)[:, :2].T
+            axes.axline((across[0], across[0]), slope=1, color=_OTHER)
+            axes.scatter(across, up, s=8 if len(up) > 100 else 30, color=BLUE, linewidths=0, rasterized=True)
+            axes.set(xlabel=names[0], ylabel=names[1])
+
+    return _svg(draw, 3.2)
+
+
 def _plane(features: np.ndarray) -> np.ndarray:
     """The rows' first two principal components."""
     centred = features - features.mean(axis=0)

@@ -9,6 +9,7 @@ from typing import Any
 
 import jinja2
 import numpy as np
+from torch import Tensor
 
 from fedrf.model.scoring import View
 from fedrf.report import figures
@@ -27,8 +28,8 @@ def _largest(sizes: Any) -> list[int]:
     return sorted(np.argsort(-np.asarray(sizes), kind="stable")[:MOST_CLASSES].tolist())
 
 
-def _class_mix(result: dict[str, Any], after: View) -> list[dict[str, Any]]:
-    predicted = np.bincount(np.asarray(after.predicted), minlength=len(result["classes"]))
+def _class_mix(result: dict[str, Any], chosen: Tensor) -> list[dict[str, Any]]:
+    predicted = np.bincount(chosen.numpy(), minlength=len(result["classes"]))
     columns = {
         "Sources": result.get("source_mix"),
         "Target, estimated from sketches": result.get("target_mix"),
@@ -47,7 +48,7 @@ def _grid(names: Sequence[str], cells: np.ndarray, shades: np.ndarray, shown: li
 
 
 def _confusion(result: dict[str, Any]) -> dict[str, Any] | None:
-    if not result["target_scores"]:
+    if "confusion" not in (result["target_scores"] or ()):
         return None
     counts = np.array(result["target_scores"]["confusion"])
     totals = counts.sum(axis=1, keepdims=True)
@@ -72,6 +73,30 @@ def render(result: dict[str, Any], history: Sequence[dict[str, Any]], before: Vi
     """The page for ``result``, as in result.json."""
     adapted = any(record["phase"] == "adapt" for record in history)
     views = {"Before adaptation": before, "After adaptation": after} if adapted else {"Without adaptation": after}
+    return _page(
+        "report.html.jinja",
+        result,
+        curves=_image(figures.curves(history)),
+        features=_image(figures.features(views, result["classes"])),
+        distances=_distances(result),
+        class_mix=_class_mix(result, after.predicted),
+    )
+
+
+def render_one_round(result: dict[str, Any], outputs: Tensor) -> str:
+    """The page of a model from summaries. ``outputs`` are its logits or numbers for a sample of the target."""
+    task, scores = result["one_round"]["task"], result["target_scores"] or {}
+    if task == "regression":
+        figure = figures.predictions(outputs[:, 0].numpy(), "prediction", scores.get("pairs"), ("truth", "prediction"))
+    else:
+        shares = outputs.sigmoid().flatten() if task == "multilabel" else outputs.softmax(1).amax(1)
+        title = "probability of a label" if task == "multilabel" else "probability of the predicted class"
+        figure = figures.predictions(shares.numpy(), title, scores.get("calibration"), ("probability", "frequency"))
+    class_mix = _class_mix(result, outputs.argmax(1)) if task == "classification" else None
+    return _page("one_round.html.jinja", result, figure=_image(figure), class_mix=class_mix)
+
+
+def _page(template: str, result: dict[str, Any], **parts: Any) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("fedrf.report", "."),
         autoescape=True,
@@ -80,13 +105,5 @@ def render(result: dict[str, Any], history: Sequence[dict[str, Any]], before: Vi
         lstrip_blocks=True,
     )
     environment.filters["bytes"] = bytes_text
-    return environment.get_template("report.html.jinja").render(
-        result=result,
-        facts=facts_of(result),
-        curves=_image(figures.curves(history)),
-        features=_image(figures.features(views, result["classes"])),
-        distances=_distances(result),
-        pairwise=_pairwise(result),
-        class_mix=_class_mix(result, after),
-        confusion=_confusion(result),
-    )
+    shared = {"facts": facts_of(result), "pairwise": _pairwise(result), "confusion": _confusion(result)}
+    return environment.get_template(template).render(result=result, **shared, **parts)

@@ -24,8 +24,8 @@ from fedrf.engines.local import LocalEngine
 from fedrf.errors import InputError, MissingClients, check_target, explain, listing, reading
 from fedrf.federation.server import Phase, Server
 from fedrf.federation.task import Task
-from fedrf.methods import method_of
-from fedrf.run import folder
+from fedrf.methods import ONE_ROUND, method_of
+from fedrf.run import folder, one_round
 from fedrf.run.handshake import ATTEMPTS, Handshake
 from fedrf.run.site import Site
 from fedrf.train import train
@@ -77,6 +77,9 @@ def run(job: Job, engine: Engine | None = None) -> dict[str, Any] | None:
         engine = LocalEngine(job.sites())
     names, target, config, out = list(job.clients), job.target, job.config, job.out
     check_target(target, names)
+    if config.method == ONE_ROUND:
+        with folder.claim(out, resume=False, overwrite=job.overwrite, resumable=False):
+            return one_round.coordinate(Handshake(engine), sorted(set(names) - {target}), target, config)
     settings = {"target": target} | config.shared()
     with folder.claim(out, resume=job.resume, overwrite=job.overwrite) as saved:
         sites = Handshake(engine)

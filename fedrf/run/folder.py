@@ -23,7 +23,7 @@ def _name_the_phase(checkpoint: dict[str, Any]) -> dict[str, Any]:
     server = checkpoint["server"]
     marks = {"warnings": "done", "distances_before": "adapt", "rows": "warm-up"}
     phase = next((phase for key, phase in marks.items() if key in server["findings"]), "start")
-    server.update(phase=phase, due=server.pop("overdue"), sums=None)
+    server.update(phase=phase, due=server.pop("overdue"))
     return checkpoint
 
 
@@ -33,7 +33,7 @@ RESULT_FORMAT, METRICS_FORMAT = storage.Format("result"), storage.Format("metric
 
 
 @contextmanager
-def claim(out: Path, *, resume: bool, overwrite: bool) -> Iterator[dict[str, Any] | None]:
+def claim(out: Path, *, resume: bool, overwrite: bool, resumable: bool = True) -> Iterator[dict[str, Any] | None]:
     """Hold ``out`` for one run, and give the checkpoint to resume from, if any. Nothing in it is removed yet."""
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file. Give --out a folder.")
@@ -41,6 +41,8 @@ def claim(out: Path, *, resume: bool, overwrite: bool) -> Iterator[dict[str, Any
     overwrite = overwrite or (resume and (out / _RESTARTED).exists())
     # Hidden files are all that a run leaves if it ends before its first checkpoint.
     if out.exists() and any(not path.name.startswith(".") for path in out.iterdir()) and not (resumes or overwrite):
+        if not resumable:
+            raise InputError(f"{out} is not empty. Pass --overwrite or another --out.")
         if (out / CHECKPOINT).exists():
             raise InputError(f"{out} already holds a run. Pass --resume, --overwrite or another --out.")
         raise InputError(f"{out} is not empty, and has no checkpoint to resume. Pass --overwrite or another --out.")
@@ -54,6 +56,8 @@ def claim(out: Path, *, resume: bool, overwrite: bool) -> Iterator[dict[str, Any
     try:
         storage.clear_partials(out, idle_seconds=60)
         yield CHECKPOINT_FORMAT.load(out / CHECKPOINT) if resumes else None
+        if not resumable:
+            (out / CHECKPOINT).unlink(missing_ok=True)  # That of the run which this one has replaced.
     finally:
         # The stored rows are as large as the data, and only an unfinished run has use for them.
         if (out / RESULT).exists() or not (out / CHECKPOINT).exists():

@@ -38,12 +38,12 @@ class Handshake:
     def reach(self, names: Sequence[str], target: str, config: Config) -> None:
         """Have every site describe its data, merge the descriptions, and have every site store its rows."""
         order = [*sorted(set(names) - {target}), target]
-        replies = self._ask({name: control.encode(action="describe", source=name != target) for name in order}, target)
+        replies = self.ask({name: control.encode(action="describe", source=name != target) for name in order}, target)
         descriptions = {}
         for name, reply in replies.items():
             with reading(f"The message from {name}", "a description"):
                 descriptions[name] = Description.from_state(reply["description"])
-            self._count_as_scaling(reply["description"]["moments"].nbytes)
+            self.count_as("scaling", reply["description"]["moments"].nbytes)
         if silent := [name for name in order if name not in replies]:
             self.note(f"{listing(silent)} did not answer at the start, and took no part.")
         images = descriptions[target].columns is None
@@ -65,11 +65,12 @@ class Handshake:
             self.note(note)
 
     def _prepare(self, names: Sequence[str], needed: str | None) -> dict[str, dict[str, Any]]:
-        self._count_as_scaling(len(names) * self.agreed["schema"]["moments"].nbytes)
-        return self._ask(dict.fromkeys(names, control.encode(action="prepare", agreed=self.agreed)), needed)
+        self.count_as("scaling", len(names) * self.agreed["schema"]["moments"].nbytes)
+        return self.ask(dict.fromkeys(names, control.encode(action="prepare", agreed=self.agreed)), needed)
 
-    def _count_as_scaling(self, size: int) -> None:
-        self.traffic.update(scaling=size, other=-size)
+    def count_as(self, kind: str, size: int) -> None:
+        """Give a kind to bytes that were counted as "other"."""
+        self.traffic.update({kind: size, "other": -size})
 
     def note(self, note: str) -> None:
         self.notes.append(note)
@@ -79,9 +80,10 @@ class Handshake:
         """Have the target write its results. Its reply has ``result`` only if it holds the model of these versions."""
         target = self.agreed["task"]["target"]
         request = control.encode(action="finish", findings=findings, versions=versions)
-        return self._ask({target: request}, target)[target]
+        return self.ask({target: request}, target)[target]
 
-    def _ask(self, requests: Mapping[str, bytes], needed: str | None) -> dict[str, dict[str, Any]]:
+    def ask(self, requests: Mapping[str, bytes], needed: str | None) -> dict[str, dict[str, Any]]:
+        """The replies of those who answer in a few attempts. The site ``needed`` must be among them."""
         replies = ask_until(
             lambda names: self._ask_once({name: requests[name] for name in names}), [*requests], ATTEMPTS
         )

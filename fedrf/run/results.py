@@ -81,9 +81,14 @@ def write_results(
     }
     out.mkdir(parents=True, exist_ok=True)
     save_model(out, client.model, client.config, schema, data.reader.options)
+    return finish_folder(out, result, history, render(result, history, *client.before_and_after()))
+
+
+def finish_folder(out: Path, result: dict[str, Any], history: list[dict[str, Any]], report: str) -> dict[str, Any]:
+    """Write all that stands beside the model."""
     storage.write(out / folder.METRICS, folder.metric_lines(history))
-    storage.write(out / folder.REPORT, render(result, history, *client.before_and_after()))
-    if scores and len(schema.classes) > _LARGEST_CONFUSION:
-        scores["confusion"] = None
+    storage.write(out / folder.REPORT, report)
+    if "confusion" in (result["target_scores"] or ()) and len(result["classes"]) > _LARGEST_CONFUSION:
+        result["target_scores"]["confusion"] = None
     storage.write(out / folder.RESULT, json.dumps(result, indent=2) + "\n")
     return result

@@ -2,8 +2,11 @@
 
 import logging
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+from torch import Tensor
 
 from fedrf.config import Config
 from fedrf.data.client_data import ClientData
@@ -16,6 +19,7 @@ from fedrf.federation.task import Task
 from fedrf.methods import method_of
 from fedrf.run import control
 from fedrf.run.folder import CACHE, MODEL
+from fedrf.run.one_round import Member
 
 logger = logging.getLogger("fedrf")
 
@@ -47,7 +51,7 @@ class Site:
         if not control.is_control(request):
             return self.client.answer(request) if self.client else control.UNPREPARED
         try:
-            match control.decode(request, "the server"):
+            match control.decode(request, control.SERVER):
                 case {"action": "describe", "source": bool(source)}:
                     return self._describe(source)
                 case {"action": "prepare", "agreed": dict(agreed)}:
@@ -57,6 +61,20 @@ class Site:
                         return control.UNPREPARED
                     is_final = self.client.versions == versions
                     return self._finish(findings, len(request)) if is_final else control.encode()
+                case {"action": "invite", "config": dict(config)}:
+                    self._check_out()
+                    return self._member.invite(config)
+                case {"action": "summarize", "invitation": Tensor() as invitation, "folds": bool(folds)}:
+                    return self._member.summarize(invitation, folds)
+                case {
+                    "action": "adapt",
+                    "invitation": Tensor() as invitation,
+                    "summaries": dict(each),
+                    "run": dict(run),
+                }:
+                    self._check_out()
+                    result = self._member.adapt(invitation, each, run, self.out)
+                    return control.encode(result=None if self.discreet else result)
             raise InputError(f"{self.name} does not know what the server asks of it.")
         except (ValueError, OSError) as error:
             if not self.discreet:
@@ -68,20 +86,30 @@ class Site:
         options = replace(self.options, categorical=self.options.categorical + categorical)
         return ClientData(self.path, options, self.cache or self.out / CACHE, source=source)
 
-    def _describe(self, source: bool) -> bytes:
-        if not (source or self.overwrite) and (self.out / MODEL).exists():
+    @cached_property
+    def _member(self) -> Member:
+        return Member(self.name, self.path, self.options, self.device or "auto", self._told)
+
+    def _told(self, notes: list[str]) -> list[str]:
+        """The warnings that may leave the site. The others go to its log."""
+        for note in notes if self.discreet else ():
+            logger.warning("%s", note)
+        return [] if self.discreet else notes
+
+    def _check_out(self) -> None:
+        if not self.overwrite and (self.out / MODEL).exists():
             raise InputError(f"{self.out} holds the model of another run. Move it away, or name another folder.")
+
+    def _describe(self, source: bool) -> bytes:
+        if not source:
+            self._check_out()
         self.client = None  # A new run begins.
         description = self._open(source).survey.description
         return control.encode(description=description.public(source=source, smallest_group=SMALLEST_GROUP).state())
 
     def _prepare(self, agreed: dict[str, Any]) -> bytes:
         self._build(agreed)
-        notes = self._data.notes(self._schema)
-        if self.discreet:
-            for note in notes:
-                logger.warning("%s", note)
-        return control.encode(notes=[] if self.discreet else notes)
+        return control.encode(notes=self._told(self._data.notes(self._schema)))
 
     def _build(self, agreed: dict[str, Any], digest: str | None = None) -> None:
         task, config = Task(**agreed["task"]), Config(**agreed["config"])

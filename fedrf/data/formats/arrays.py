@@ -135,7 +135,7 @@ class ArrayFile(DataFile):
             raise InputError(f"{self.path} has no matrix of samples, one a row: it holds {held}. {NO_CLIENT}")
         return found[0]
 
-    def _per_row(self, name: str, rows: int) -> Iterator[np.ndarray]:
+    def _per_row(self, name: str, rows: int, several: bool = False) -> Iterator[np.ndarray]:
         """An array with one value for each sample, however it is laid out."""
         array = self._arrays[name]
         if array.shape == (1, self._count) and self._count > 1:
@@ -149,12 +149,17 @@ class ArrayFile(DataFile):
                 f"{self._count:,} samples.{hint}"
             )
         for chunk in array.chunks(rows):
-            if chunk.size == len(chunk):
+            if several and chunk.size > len(chunk) and np.isin(chunk, (0, 1)).all():
+                kinds, codes = np.unique(chunk, axis=0, return_inverse=True)
+                yield np.array([";".join(map(str, np.flatnonzero(kind))) for kind in kinds])[codes.reshape(-1)]
+            elif chunk.size == len(chunk):
                 yield chunk.reshape(-1)
             elif np.isin(chunk, (0, 1)).all() and (chunk.sum(axis=1) == 1).all():
                 yield chunk.argmax(axis=1)
             else:
-                raise InputError(f"{self.path}: {quote(name)} has several values a row, and is not one-hot.")
+                raise InputError(
+                    f"{self.path}: {quote(name)} has several values a row, and is not one-hot. See --task."
+                )
 
     def blocks(self, selection: Selection) -> Iterator[Block]:
         if selection.id and selection.id not in self._arrays:
@@ -164,7 +169,11 @@ class ArrayFile(DataFile):
         numbers = np.array([self._places[name] for name in selection.numbers], dtype=np.int64)
         with reading(self.path, self._kind):
             white = self._white(rows) if self.columns is None and selection.decode else 0
-            labels = self._per_row(self.label, rows) if self.label in self._arrays else repeat(None)
+            labels = (
+                self._per_row(self.label, rows, selection.several_labels)
+                if self.label in self._arrays
+                else repeat(None)
+            )
             ids = self._per_row(selection.id, rows) if selection.id else repeat(None)
             for number, (label, id, chunk) in enumerate(zip(labels, ids, self._chunks(rows), strict=False)):
 

@@ -65,13 +65,17 @@ class Block(NamedTuple):
 
 
 class Selection(NamedTuple):
-    """What to read: columns by name and in this order, or images at this size. ``decode`` off skips the pixels."""
+    """What to read: columns by name and in this order, or images at this size. ``decode`` off skips the pixels.
+
+    With ``several_labels``, a matrix of 0 and 1 gives each row the numbers of its labels, such as "0;3".
+    """
 
     numbers: Sequence[str] = ()
     texts: Sequence[str] = ()
     image_size: int = 0
     id: str = ""
     decode: bool = True
+    several_labels: bool = False
 
 
 class DataFile(ABC):

@@ -41,7 +41,7 @@ def _answer(name: str, request: bytes, node_config: Mapping[str, Any]) -> bytes:
     options, own = read_settings(node_config, "node config", ReadOptions, _SETTINGS)
     data, out = Path(own["data"]).expanduser(), Path(own["out"]).expanduser()
     site = Site(name, data, options, out, discreet=True, device=own["device"], overwrite=False)
-    starts = control.is_control(request) and control.decode(request, "the server").get("action") != "finish"
+    starts = control.is_control(request) and control.decode(request, control.SERVER).get("action") != "finish"
     out.mkdir(parents=True, exist_ok=True)
     with FileLock(out / SITE_LOCK):  # A process that outlived its node may still be at work here.
         # A new run must not be refused because the data has changed since the last one.

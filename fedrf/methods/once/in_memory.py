@@ -61,7 +61,7 @@ def _chunks(name: str, rows: Rows, embed: Embedding, is_source: bool, labels: La
 
 
 def fit_once(
-    rows: Mapping[str, Rows], target: str, extractor: nn.Module | None, num_classes: int | None, config: Config
+    rows: Mapping[str, Rows], target: str, extractor: nn.Module | None, num_classes: int, config: Config
 ) -> tuple[OneRoundModel, dict[str, Any]]:
     """The model, and what the run found. Classes are numbers, and the model has an output for each."""
     shape, sources = rows[target].shape, sorted(rows.keys() - {target})
@@ -93,10 +93,14 @@ def fit_once(
     if not received:
         raise ValueError(" ".join(notes))
 
-    numbered = [str(number) for number in range(num_classes or 0)]
+    numbered = [str(number) for number in range(num_classes)]
     fit, classes, findings = solve(invitation, received, sample, target, count, numbered)
+    if config.task == Config.task and classes != numbered:
+        raise ValueError(f"The sources have the label {classes[-1]}, but num_classes is {num_classes}.")
     head = OneRoundModel(None, invitation.features, fit.after, config.task)
     scores, late = score(head, partial(_chunks, target, rows[target], embed, False), config.task, classes)
+    if scores:
+        scores.pop("pairs", None)
     findings["warnings"] += notes + late
     for note in findings["warnings"]:
         logger.warning("%s", note)

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from fedrf.data.formats.blocks import Block
@@ -42,6 +41,3 @@ class Layout(Schema):
 
     def expand(self, encoded: Tensor) -> Tensor:
         return encoded
-
-    def from_numbers(self, x: Tensor, *, fills: bool) -> Tensor:
-        return torch.where(x.isfinite(), x, torch.nan) if fills else x

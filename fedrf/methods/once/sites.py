@@ -1,7 +1,6 @@
 """The three steps on a site's own files. The commands and a run's messages both lead here."""
 
 import logging
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 from functools import cached_property
@@ -19,16 +18,18 @@ from fedrf.data.reader import check_columns
 from fedrf.data.survey import no_labels, survey
 from fedrf.errors import InputError, listing
 from fedrf.federation.messages import SMALLEST_GROUP
+from fedrf.methods.once.fitting import NEIGHBOUR_ROWS
 from fedrf.methods.once.invitation import Invitation, Recipe, invite, invite_publicly
 from fedrf.methods.once.labels import Labels
 from fedrf.methods.once.layout import Layout
 from fedrf.methods.once.network import Embedding, OneRoundModel, frozen_backbone
 from fedrf.methods.once.privacy import Budget
 from fedrf.methods.once.scores import score
-from fedrf.methods.once.solution import solve
+from fedrf.methods.once.solution import history_of, solve
 from fedrf.methods.once.streams import Chunk, Files, Stream, sample_of
 from fedrf.methods.once.summary import Summary, summarize
 from fedrf.model.backbones import image_size
+from fedrf.run.folder import RESULT_FORMAT
 
 logger = logging.getLogger("fedrf")
 
@@ -118,7 +119,10 @@ class Target:
         self, invitation: Invitation, summaries: Mapping[str, Summary], out: Path, run: dict[str, Any]
     ) -> dict[str, Any]:
         """Write the model and the results. ``run`` has the ``traffic``, and the ``warnings`` that are already told."""
-        from fedrf.run.results import write_one_round  # Only the target pays for importing the report.
+        # Only the target pays for importing the report.
+        from fedrf.predict import save_model
+        from fedrf.report.page import render_one_round
+        from fedrf.run.results import finish_folder
 
         layout, task, reader = invitation.layout, invitation.task, self.files.reader
         check_columns(reader.path, self._columns, "the invitation", layout.columns or None, exact=False)
@@ -133,13 +137,14 @@ class Target:
                 notes = [f"The target is not scored: {error}"]
         for note in (*findings["warnings"], *notes):
             logger.warning("%s", note)
-        config = replace(self.recipe.config, device=self.device)
+        config = invitation.recipe.config
         result = {
+            "format_version": RESULT_FORMAT.version,
             "method": config.method,
             "backend": fk.backend_info(torch.device("cpu")).name,
             "target": self.name,
             "target_accuracy": scores and scores.get("accuracy"),
-            "traffic": dict(Counter(run["traffic"])),
+            "traffic": run["traffic"],
             **findings,
             "warnings": list(dict.fromkeys([*run["warnings"], *findings["warnings"], *notes])),
             "target_scores": scores,
@@ -154,8 +159,12 @@ class Target:
             "settings": invitation.recipe.state() | asdict(reader.options),
         }
         model = OneRoundModel(self._embed.frozen, invitation.features, fit.after, task)
-        shown = head(rows[:1500])
-        return write_one_round(out, result, model, invitation, replace(layout, classes=classes), reader.options, shown)
+        report = render_one_round(result, head(rows[:NEIGHBOUR_ROWS]))
+        if scores:
+            scores.pop("pairs", None)  # These labels are for the figure alone.
+        out.mkdir(parents=True, exist_ok=True)
+        save_model(out, model, config, replace(layout, classes=classes), reader.options)
+        return finish_folder(out, result, history_of(result), report)
 
 
 def own_options(recipe: Recipe, given: Mapping[str, Any], inherited: tuple[str, ...]) -> ReadOptions:

@@ -158,6 +158,13 @@ def solve(
     return Solution(fit, classes, findings)
 
 
+def history_of(found: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The record of the only round, with the keys that other methods' rounds have."""
+    distances = list(found["distances_before"].values())
+    record = {"round": 1, "phase": "adapt", "answered": len(found["rows"]), "source_loss": None, "target_loss": None}
+    return [record | {"mmd": sum(distances) / len(distances) if distances else None, "traffic": found["traffic"]}]
+
+
 def _weakest(promises: list[dict[str, float] | None]) -> dict[str, float] | None:
     """Shards share no row, so a source has the weakest of their guarantees."""
     kept = [promise for promise in promises if promise]

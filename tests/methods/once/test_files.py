@@ -62,7 +62,11 @@ def test_images_go_through_a_frozen_backbone(tmp_path, monkeypatch):
     (data := tmp_path / "data").mkdir()
     y = np.arange(24) % 2
     for seed, name in enumerate("ac"):
-        np.savez(data / name, x=(np.random.default_rng(seed).random((24, 4, 4)) * 99 + 99 * y[:, None, None]).astype("u1"), y=y)
+        np.savez(
+            data / name,
+            x=(np.random.default_rng(seed).random((24, 4, 4)) * 99 + 99 * y[:, None, None]).astype("u1"),
+            y=y,
+        )
     assert "pretrained --backbone" in refusal("train", data, "--target", "c", *ONCE, "--out", tmp_path / "run")
     succeed("train", data, "--target", "c", *ONCE, "--backbone", "resnet18", "--out", tmp_path / "run")
     assert predictions(tmp_path / "run", data / "c.npz")["class"].tolist() == y.tolist()
@@ -70,7 +74,9 @@ def test_images_go_through_a_frozen_backbone(tmp_path, monkeypatch):
 
 def test_shards_merge_into_their_source_although_each_lacks_a_class(exchanged, tmp_path):
     shards = write_clients(tmp_path / "shards", dict(list(exchanged.frames["a"].groupby("label"))))
-    parts = [summarize(path, exchanged.invitation, "--shard-of", "a", out=tmp_path / path.stem) for path in shards.iterdir()]
+    parts = [
+        summarize(path, exchanged.invitation, "--shard-of", "a", out=tmp_path / path.stem) for path in shards.iterdir()
+    ]
     succeed("adapt", exchanged.target, *parts, exchanged.b, "--out", tmp_path / "parts")
     succeed("adapt", exchanged.target, exchanged.a, exchanged.b, "--out", tmp_path / "whole")
     assert result_of(tmp_path / "parts")["rows"] == {"a": 120, "b": 120, "c": 120}
@@ -97,7 +103,9 @@ def test_a_duplicate_is_refused_even_with_another_name_and_order(exchanged, tmp_
     exchanged.frames["a"][::-1].to_csv(tmp_path / "again.csv", index=False)
     again = summarize(tmp_path / "again.csv", exchanged.invitation, out=tmp_path / "again")
     for second in (again, exchanged.a):
-        assert f"{second} is a duplicate" in refusal("adapt", exchanged.target, exchanged.a, second, "--out", tmp_path / "run")
+        assert f"{second} is a duplicate" in refusal(
+            "adapt", exchanged.target, exchanged.a, second, "--out", tmp_path / "run"
+        )
 
 
 def test_a_damaged_or_newer_file_is_refused_by_name(exchanged, tmp_path):
@@ -142,7 +150,9 @@ def test_impossible_sums_are_refused_by_name(exchanged, tmp_path, part, factor, 
 )
 def test_a_source_that_cannot_answer_is_told_why(exchanged, tmp_path, change, cause):
     change(patients()).to_csv(tmp_path / "a.csv", index=False)
-    assert cause in refusal("summarize", tmp_path / "a.csv", "--invitation", exchanged.invitation, "--out", tmp_path / "s")
+    assert cause in refusal(
+        "summarize", tmp_path / "a.csv", "--invitation", exchanged.invitation, "--out", tmp_path / "s"
+    )
     assert not (tmp_path / "s").exists()
 
 
@@ -202,7 +212,9 @@ def test_several_labels_may_be_columns_a_list_in_a_cell_or_a_matrix_and_have_a_r
             if form == "matrix":
                 np.savez(data / name, x=x, y=y)
             elif form == "cell":
-                frame.assign(label=[";".join(map(str, np.flatnonzero(row))) for row in y]).to_parquet(data / f"{name}.parquet")
+                frame.assign(label=[";".join(map(str, np.flatnonzero(row))) for row in y]).to_parquet(
+                    data / f"{name}.parquet"
+                )
             else:
                 frame.assign(**{"0": y[:, 0], "1": y[:, 1]}).to_parquet(data / f"{name}.parquet")
         out = tmp_path / f"run-{form}"

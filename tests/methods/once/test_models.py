@@ -15,7 +15,9 @@ NAMES = ("a", "b", "target")
 
 def drawn(make, rows=2000, names=NAMES):
     randoms = map(np.random.default_rng, range(len(names)))
-    return {name: (x := random.normal(size=(rows, 3)), make(x, random)) for name, random in zip(names, randoms, strict=True)}
+    return {
+        name: (x := random.normal(size=(rows, 3)), make(x, random)) for name, random in zip(names, randoms, strict=True)
+    }
 
 
 def chance(x):
@@ -86,7 +88,10 @@ def test_the_source_that_is_like_the_target_counts_most():
 @pytest.mark.parametrize("columns", [20, 256])
 def test_the_targets_labels_play_no_part_and_a_source_may_lack_a_class(columns):
     arrays = {name: wide(90, seed, strength=1) for seed, name in enumerate(NAMES)}
-    arrays = {name: (x[y > 0 if name == "a" else y >= 0, :columns], y[y > 0 if name == "a" else y >= 0]) for name, (x, y) in arrays.items()}
+    arrays = {
+        name: (x[y > 0 if name == "a" else y >= 0, :columns], y[y > 0 if name == "a" else y >= 0])
+        for name, (x, y) in arrays.items()
+    }
     x = arrays["target"][0]
     labelled, bare = fit(arrays), fit(arrays | {"target": (x,)})
     assert labelled.target_accuracy > 90
@@ -107,7 +112,9 @@ def test_a_class_number_that_no_source_has_keeps_its_output(columns):
 def test_a_users_extractor_gives_the_features_and_is_not_trained():
     extractor = nn.Sequential(nn.Flatten(), nn.Linear(256, 24), nn.BatchNorm1d(24)).double()
     arrays = {name: wide(80, seed, strength=1) for seed, name in enumerate(NAMES)}
-    clients = {name: TensorDataset(torch.tensor(x).view(-1, 16, 16), torch.tensor(y)) for name, (x, y) in arrays.items()}
+    clients = {
+        name: TensorDataset(torch.tensor(x).view(-1, 16, 16), torch.tensor(y)) for name, (x, y) in arrays.items()
+    }
     result = fedrf.fit(clients, target="target", extractor=extractor, config=config())
     x, y = clients["target"].tensors
     assert 100 * float((result.model(x).argmax(1) == y).double().mean()) == pytest.approx(result.target_accuracy)

@@ -18,7 +18,9 @@ PRIVATE = ("--epsilon", 8, "--delta", 1e-6)
 def releases(monkeypatch):
     """Each vector that would get noise, with the sensitivity claimed for it."""
     seen = []
-    monkeypatch.setattr(privacy, "add_gaussian_noise", lambda vector, bound, *_: seen.append((vector, bound)) or (vector, 1.0))
+    monkeypatch.setattr(
+        privacy, "add_gaussian_noise", lambda vector, bound, *_: seen.append((vector, bound)) or (vector, 1.0)
+    )
     return seen
 
 
@@ -82,7 +84,9 @@ def test_private_wide_rows_give_a_model_and_no_exact_count(tmp_path):
 
 
 def test_a_private_regression_needs_public_bounds_and_half_a_budget_is_refused(tmp_path):
-    frames = {name: patients(rows, rows).assign(label=lambda f: 100 + f.dose) for name, rows in (("a", 4000), ("c", 80))}
+    frames = {
+        name: patients(rows, rows).assign(label=lambda f: 100 + f.dose) for name, rows in (("a", 4000), ("c", 80))
+    }
     data = write_clients(tmp_path / "data", frames)
     invitation = invite(data / "c.csv", tmp_path / "invitation", "--task", "regression")
     command = "summarize", data / "a.csv", "--invitation", invitation, "--out", tmp_path / "s"

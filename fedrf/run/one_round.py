@@ -1,0 +1,84 @@
+"""``fedrf-once`` over an engine: the coordinator carries the two files that people would otherwise pass by hand."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from fedrf.config import Config
+from fedrf.data.options import ReadOptions
+from fedrf.errors import InputError, gather, listing, reading
+from fedrf.federation.messages import TRAFFIC_KINDS
+from fedrf.methods.once.invitation import Invitation, Recipe
+from fedrf.methods.once.sites import Target, summarize_files
+from fedrf.methods.once.streams import Files
+from fedrf.methods.once.summary import Summary, TooFewRows
+from fedrf.run import control
+from fedrf.run.handshake import Handshake
+
+
+def coordinate(sites: Handshake, sources: list[str], target: str, config: Config) -> dict[str, Any] | None:
+    """The result, unless the target keeps it to itself. Each file is counted on its way in and on its way out."""
+    if not sources:
+        raise InputError(f"Training needs at least one labelled source besides the target {target!r}.")
+    sites.traffic.update(dict.fromkeys(TRAFFIC_KINDS, 0))
+    invited = sites.ask({target: control.encode(action="invite", config=asdict(config))}, target)[target]
+    with reading(f"The message from {target}", "an invitation"):
+        invitation, notes = invited["invitation"], list(map(str, invited["notes"]))
+    request = control.encode(action="summarize", invitation=invitation, folds=len(sources) == 1)
+    replies, summaries = sites.ask(dict.fromkeys(sources, request), None), {}
+    for name, reply in replies.items():
+        with reading(f"The message from {name}", "a summary"):
+            notes += map(str, reply["notes"])
+            summaries |= {} if reply["summary"] is None else {name: reply["summary"]}
+    if silent := [name for name in sources if name not in replies]:
+        notes.append(f"{listing(silent)} did not answer, and took no part.")
+    if not summaries:
+        raise InputError(" ".join(["No source sent a summary.", *gather(notes)]))
+    for note in gather(notes):
+        sites.note(note)
+
+    files = {"invitation": invitation, "summaries": summaries}
+    sites.traffic["other"] += len(control.encode(**files))
+    sites.count_as("scaling", (len(sources) + 2) * invitation.nbytes)
+    sites.count_as("sketch", 2 * sum(each.nbytes for each in summaries.values()))
+    run = {"traffic": {kind: sites.traffic[kind] for kind in TRAFFIC_KINDS}, "warnings": sites.notes}
+    return sites.ask({target: control.encode(action="adapt", **files, run=run)}, target)[target].get("result")
+
+
+class Member:
+    """A site's side. It needs no state between requests, and keeps the target's sample only to save a pass.
+
+    Args:
+        told: Takes the site's warnings, and returns those that may leave it.
+    """
+
+    def __init__(
+        self, name: str, path: Path, options: ReadOptions, device: str, told: Callable[[list[str]], list[str]]
+    ):
+        self.name, self.path, self.options, self.device, self.told = name, path, options, device, told
+        self._target: Target | None = None
+
+    def invite(self, config: dict[str, Any]) -> bytes:
+        self._target = target = Target(self.name, self.path, Recipe(Config(**config), self.options), self.device)
+        return control.encode(invitation=control.as_tensor(target.invitation.encode()), notes=self.told(target.notes))
+
+    def summarize(self, content: Any, folds: bool) -> bytes:
+        invitation = Invitation.decode(content.numpy().tobytes(), "The invitation")
+        files = Files(self.path, self.options, invitation.task)
+        try:
+            summary, notes = summarize_files(invitation, files, self.name, self.device, folds=folds)
+        except TooFewRows:
+            return control.encode(
+                summary=None, notes=[f"{self.name}: it has too few rows to hide one, and took no part."]
+            )
+        return control.encode(summary=control.as_tensor(summary.encode()), notes=self.told(notes))
+
+    def adapt(self, content: Any, summaries: dict[str, Any], run: dict[str, Any], out: Path) -> dict[str, Any]:
+        invitation = Invitation.decode(content.numpy().tobytes(), "The invitation")
+        recipe = Recipe(invitation.recipe.config, self.options)
+        target, self._target = self._target or Target(self.name, self.path, recipe, self.device), None
+        decoded = {
+            name: Summary.decode(each.numpy().tobytes(), f"The summary of {name}") for name, each in summaries.items()
+        }
+        return target.adapt(invitation, decoded, out, run)
