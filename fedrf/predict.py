@@ -41,8 +41,8 @@ class Classifier(nn.Module):
 
     It takes a tensor or array ``(n, columns)`` in the order of ``columns``, or a pandas ``DataFrame``, whose columns
     are matched by name. A model of images takes ``(n, height, width)``, or 1, 3 or 4 channels first or last, at any
-    size: ``uint8``, or floats from 0 to 1. Under the task ``multilabel`` each logit stands alone, and a regression gives
-    its predictions, ``(n, 1)``.
+    size: ``uint8``, or floats from 0 to 1. Under the task ``multilabel`` each logit stands alone, and a regression
+    gives its predictions, ``(n, 1)``.
 
     Attributes:
         classes: The class names, in the order of the logits.

@@ -20,7 +20,8 @@ from fedrf.methods.once.privacy import Budget
 from fedrf.methods.once.streams import Chunk
 from fedrf.methods.once.summary import summarize
 
-SIZES, EPSILONS, TRIALS = (20, 100), (0, 8, 1), 5
+# Rows in a summary and its ε, or 0 for no noise. Each case has so many members in all.
+CASES, MEMBERS = ((20, 0), (100, 0), (100, 8), (100, 1)), 500
 
 
 def _data() -> Iterator[tuple[str, Tensor, Tensor]]:
@@ -77,9 +78,9 @@ def measure() -> Iterator[dict[str, Any]]:
         order, classes = torch.randperm(len(x)), int(y.max()) + 1
         private, public = order[::2], order[1::2]
         invitation = invite(Recipe(Config(method=ONE_ROUND), ReadOptions()), Layout.of(x.shape[1], {}), x[public])
-        for size, epsilon in ((size, epsilon) for size in SIZES for epsilon in EPSILONS):
+        for size, epsilon in CASES:
             trials, features = [], invitation.features
-            for _ in range(TRIALS * max(SIZES) // size):
+            for _ in range(MEMBERS // size):
                 chosen = private[torch.randperm(len(private))[: 2 * size]]
                 sums = _released(invitation, x[chosen[:size]], y[chosen[:size]], classes, epsilon)
                 if isinstance(features, TableFeatures):

@@ -1,4 +1,4 @@
-"""``python -m bench.scale memory | passes | throughput | summary-table | summary-wide | plot``. Each writes bench/results/scale_NAME.csv."""
+"""``python -m bench.scale PART``. Each part but ``plot`` writes bench/results/scale_PART.csv."""
 
 import argparse
 import csv

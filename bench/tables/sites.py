@@ -36,8 +36,8 @@ VARIANTS = [
     ("source-only", 0, 1),
     ("fedrf-plus", 0, 1),
     (ONE_ROUND, 0, SEEDS),
-    (ONE_ROUND, 8, SEEDS),
-    (ONE_ROUND, 1, SEEDS),
+    (ONE_ROUND, 8, 1),
+    (ONE_ROUND, 1, 1),
     *((name, 0, 1) for name in POOLED),
 ]
 

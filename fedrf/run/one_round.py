@@ -26,7 +26,7 @@ def coordinate(sites: Handshake, sources: list[str], target: str, config: Config
     with reading(f"The message from {target}", "an invitation"):
         invitation, notes = invited["invitation"], list(map(str, invited["notes"]))
     request = control.encode(action="summarize", invitation=invitation, folds=len(sources) == 1)
-    replies, summaries = sites.ask(dict.fromkeys(sources, request), None), {}
+    replies, summaries = sites.ask(dict.fromkeys(sources, request), None), dict[str, Any]()
     for name, reply in replies.items():
         with reading(f"The message from {name}", "a summary"):
             notes += map(str, reply["notes"])

@@ -92,6 +92,24 @@ def test_sites_rebuilt_for_each_message_match_one_process(link, data, tmp_path):
     assert_same_model(tmp_path / TARGET, alone, tolerance=0)
 
 
+def test_one_round_asks_each_source_once_and_matches_one_process(link, data, tmp_path):
+    link.run(method="fedrf-once", **{"num-frequencies": 8})
+    assert_same_model(
+        link.folder / TARGET, train_in_one_process(data, tmp_path / "one", method="fedrf-once", num_frequencies=8), 0
+    )
+    assert link.asked == {"north": 1, "south": 1, TARGET: 2}
+    assert accuracy_of(link.folder / TARGET) > 0.9
+    with pytest.raises(InputError, match="clinic cannot go on"):
+        link.run(method="fedrf-once")
+
+
+def test_one_round_goes_on_without_a_silent_source(link):
+    link.meddle = lambda name, done, reply: None if name == "south" else reply
+    link.run(method="fedrf-once", **{"num-frequencies": 8})
+    assert list(result_of(link.folder / TARGET)["rows"]) == ["north", TARGET]
+    assert '"south" did not answer' in result_of(link.folder / TARGET)["warnings"][0]
+
+
 def test_the_first_exchange_names_a_site_whose_columns_differ(link):
     replace_data(link, "south", table("south").rename(columns={"c": "see"}))
     with pytest.raises(InputError, match=r'south.*"(c|see)"'):

@@ -13,8 +13,9 @@ from torch.nn import functional as F
 from fedrf.methods.once.fitting import Linear
 from fedrf.methods.once.table_sums import TableSums
 
-_DRAWN_ROWS = 4096
 _STIFFNESS = 10.0  # The target's few rows may move a weight by about a fifth of a logit.
+_TILT = 0.01  # A target unlike its sources would need extreme weights, which this penalty forbids.
+_DOUBT = 0.1  # With many classes, most of the excess is a shift of the scores that keeps their order.
 _GRID = 64  # So many evenly spread scores join the target's, which need not cover the sources' range.
 
 
@@ -77,20 +78,29 @@ def _on_score(model: Linear, sums: TableSums, trust: Tensor, x: Tensor) -> tuple
     return standard.times(*_minimum(log_loss, torch.stack([torch.ones_like(share), share.logit()]))), weights
 
 
-def class_logits(model: Linear, sums: TableSums, excess: Tensor) -> Linear:
-    """One factor, and a bias for each class, fitted to normal distributions with the moments of the scores."""
-    shares = F.normalize(sums.y.clamp(min=0.5 / sums.rows), p=1, dim=0)
-    offsets = sums.xy.T @ model.weights / (sums.rows * shares[:, None])
-    within = model.weights.T @ sums.xx @ model.weights / sums.rows - offsets.T @ (shares[:, None] * offsets)
-    values, vectors = torch.linalg.eigh(within)
-    deviations = (values.clamp(min=0) + excess.sum() / len(values)).sqrt()
+def class_logits(model: Linear, sums: TableSums, excess: Tensor, x: Tensor) -> Linear:
+    """Multinomial regression on the scores, in the same way, with one factor on them and one on the classes' log shares.
 
-    labels = torch.arange(len(shares)).repeat(max(1, _DRAWN_ROWS // len(shares)))
-    noise = torch.randn(len(labels), len(shares), dtype=torch.float64, generator=torch.Generator().manual_seed(0))
-    scores = model(sums.x) + offsets[labels] + noise @ (vectors * deviations).T
+    A free bias for each class would learn the target's shift, and undo it.
+    """
+    shares = F.normalize(sums.y.clamp(min=0.5 / sums.rows), p=1, dim=0)
+    spread = ((model.weights * (sums.xx @ model.weights)).sum() / sums.rows).clamp(min=1e-12).sqrt()
+    standard = model.times(1 / spread, -model(sums.x) / spread)
+    fitted = (model.weights * sums.xy).sum() / sums.rows
+    covariance = (fitted - _DOUBT * excess.sum()).clamp(min=fitted / 4) / spread
+
+    # The mean scores of each class at the sources join the target's, which may lack a class.
+    typical = sums.xy.T @ standard.weights / (sums.rows * shares[:, None])
+    scores = torch.cat([standard(x).double(), typical, 2 * typical])
+    powers = torch.cat([scores, scores.square().sum(1, keepdim=True) - 1], 1)
+    tilt = _minimum(lambda t: (powers @ t).logsumexp(0) + _TILT * t.square().sum(), torch.zeros(powers.shape[1]))
+    weights, prior = (powers @ tilt).softmax(0), shares.log()
 
     def log_loss(line: Tensor) -> Tensor:
-        return F.cross_entropy(line[0] * scores + line[1:], labels, shares, label_smoothing=1 / (sums.rows + 1))
+        slope, lean = line
+        expected = weights @ (slope * scores + lean * prior).logsumexp(1)
+        penalty = slope.square() / (2 * min(sums.rows, len(scores))) + _TILT * (lean - 1).square()
+        return expected - slope * covariance - lean * shares @ prior + penalty
 
-    line = _minimum(log_loss, F.pad(torch.zeros_like(shares), (1, 0), value=4.0))
-    return model.times(line[0], line[1:])
+    slope, lean = _minimum(log_loss, torch.ones(2))
+    return standard.times(slope, lean * prior)

@@ -44,7 +44,7 @@ Ranges = dict[str, list[Any]]
 
 @dataclass(frozen=True)
 class Recipe:
-    """All that decides an invitation besides the target's rows. A summary repeats it, so the target need keep no file."""
+    """All that decides an invitation besides the target's rows. A summary repeats it, so the target keeps no file."""
 
     config: Config
     options: ReadOptions

@@ -34,7 +34,7 @@ class Layout(Schema):
 
     def encode(self, block: Block, *, exact: bool = False) -> np.ndarray:
         if not self.categories:
-            return np.require(block.values, requirements="CW")
+            return np.require(block.values, requirements=["C", "W"])
         known = ({name: place for place, name in enumerate(values)} for values in self.categories.values())
         codes = (names.look_up(places, -1) for names, places in zip(block.texts, known, strict=True))
         return np.ascontiguousarray(np.column_stack([block.values, *codes]))

@@ -17,7 +17,6 @@ from fedrf.methods.once.table_sums import TableSums
 PENALTIES = torch.logspace(-5, 0, 11, dtype=torch.float64)
 WAVE_FACTORS = torch.tensor([0.3, 3.0, 30.0], dtype=torch.float64)
 CANDIDATES = len(PENALTIES), len(WAVE_FACTORS)
-NOISE_FLOOR = 1.0
 _CALIBRATION_ROWS = 8192
 
 
@@ -29,7 +28,7 @@ def _pooled(parts: Sequence[TableSums], features: TableFeatures) -> TableSums:
     hats = features.to_hats()
     values, vectors = torch.linalg.eigh(hats @ total.xx @ hats.T)
     back = torch.linalg.solve(hats, vectors)
-    return replace(total, xx=back * values.clamp(min=NOISE_FLOOR * (total.noise * len(hats)) ** 0.5) @ back.T)
+    return replace(total, xx=back * values.clamp(min=(total.noise * len(hats)) ** 0.5) @ back.T)
 
 
 def _ridge(sums: TableSums, features: TableFeatures, penalty: float, wave_factor: float) -> Linear:
@@ -75,6 +74,8 @@ def fit(sources: Sequence[TableSums], losses: Tensor | None, features: TableFeat
     plain = adapted = _ridge(total, features, penalty, wave_factor)
     # How much worse the model does on a source that it has not seen than on one that it has.
     excess = (torch.tensordot(chances, losses, 2) - _mean_error(sources, lambda _: [plain])[0]).clamp(min=0)
+    if total.noise:  # The privacy noise of small sources would swamp that estimate.
+        excess.zero_()
 
     step, x = 0.0, features(rows[:_CALIBRATION_ROWS])[:, : len(total.x)]
     if task == "classification" and len(total.y) > 2:
@@ -95,7 +96,7 @@ def fit(sources: Sequence[TableSums], losses: Tensor | None, features: TableFeat
             if task == "classification":
                 model = Linear(model.weights[:, 1:], model.bias[1:]).times(torch.tensor([-0.5, 0.5]))
         elif task == "classification":
-            model = class_logits(model, total, excess)
+            model = class_logits(model, total, excess, x)
         return model._replace(weights=F.pad(model.weights, (0, 0, 0, features.width - len(total.x))))
 
     before = finished(plain)

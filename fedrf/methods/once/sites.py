@@ -129,7 +129,7 @@ class Target:
         rows, count = self._sample(layout)
         fit, classes, findings = solve(invitation, summaries, rows, self.name, count)
         head = OneRoundModel(None, invitation.features, fit.after, task)
-        scores, notes = None, []
+        scores, notes = None, list[str]()
         if self.files.has_labels:
             try:
                 scores, notes = score(head, _stream(self.files, layout, self._embed, strict=False), task, classes)

@@ -56,7 +56,7 @@ def _sources(
     invitation: Invitation, summaries: Mapping[str, Summary], also: Sequence[str]
 ) -> tuple[dict[str, _Source], list[str]]:
     """Each source's sums over the classes of all, in an order that only the sums decide."""
-    sums = {}
+    sums: dict[str, Any] = {}
     for origin, summary in summaries.items():
         if summary.invitation != invitation.digest:
             raise InputError(other_invitation(origin, summary, invitation.digest) + " Have it made anew.")

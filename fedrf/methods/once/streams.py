@@ -121,7 +121,7 @@ def sample_of(parts: Iterable[Tensor], owner: object) -> tuple[Tensor, int]:
         most = min(_SAMPLE_ROWS, max(256, _SAMPLE_NUMBERS // x.shape[1]))
         own = random.rand(len(x))
         count += len(x)
-        held.append(x[own < threshold])
+        held.append(x[torch.from_numpy(own < threshold)])
         keys = np.concatenate([keys, own[own < threshold]])
         if len(keys) > 2 * most:
             thin(most)

@@ -41,7 +41,7 @@ def _settings(recipe: Recipe) -> Iterator[str]:
 
 def of_invitation(invitation: Invitation) -> Iterator[str]:
     layout, features = invitation.layout, invitation.features
-    yield f"Invitation {invitation.digest[:8]}: it asks each source for sums of {features.width:,} features of its rows."
+    yield f"Invitation {invitation.digest[:8]}: it asks each source for sums of {features.width:,} features."
     yield "It holds no label, no count of rows and no code."
     if invitation.recipe.ranges:
         yield "Of the target it reveals the names of its columns and its settings. No value comes from its rows."
@@ -55,12 +55,12 @@ def of_invitation(invitation: Invitation) -> Iterator[str]:
         yield f"Columns: {f'numbered 0 to {features.width - 1}' if numbered else listing(layout.columns, _ALL)}."
     if not isinstance(features, TableFeatures):
         yield (
-            f"For each of these {features.width:,}, a centre and a scale. Taken from rows, they are a mean and a standard "
-            f"deviation{', of the square roots' * features.root}. --json lists them."
+            f"For each of these {features.width:,}, a centre and a scale. Taken from rows, they are a mean and a "
+            f"standard deviation{', of the square roots' * features.root}. --json lists them."
         )
         return
     if not invitation.recipe.ranges:
-        yield "Each knot is a value that some row has, perhaps only one, and together they show the column's distribution."
+        yield "Each knot is a value that some row has, perhaps only one. Together they show the distribution."
         yield "Each category is one that several rows have. No value is linked to any other of its row."
     for name, column in zip(layout.numbers or map(str, range(len(features.columns))), features.columns, strict=True):
         knots = ", ".join(f"{knot:.10g}" for knot in column.knots) or "none, as it is empty"
@@ -73,19 +73,19 @@ def of_invitation(invitation: Invitation) -> Iterator[str]:
 def of_summary(summary: Summary, origin: object) -> Iterator[str]:
     task, about = summary.recipe["task"], "about " * bool(summary.privacy)
     shard = f", a shard of {quote(summary.shard_of)}," * bool(summary.shard_of)
-    yield f"Summary of {quote(summary.name)}{shard} for invitation {summary.invitation[:8]}: sums over {about}{summary.rows:,} rows."
-    yield "It holds no row, no id and no code."
+    yield f"Summary of {quote(summary.name)}{shard} for invitation {summary.invitation[:8]}."
+    yield f"It holds sums over {about}{summary.rows:,} rows, and no list of rows, no id and no code."
     if summary.privacy:
         yield (
             f"It is differentially private for each row, with ε = {summary.privacy['epsilon']:g} and δ = "
-            f"{summary.privacy['delta']:g}. That covers every number, the counts too, and which classes occur. Each sum "
-            f"has noise with a standard deviation of {summary.noise**0.5:.3g}. A person with several rows has less "
-            "protection, and another summary of the same rows spends ε and δ again."
+            f"{summary.privacy['delta']:g}. That covers every number, the counts too, and which classes occur. Each "
+            f"sum has noise with a standard deviation of {summary.noise**0.5:.3g}. A person with several rows has "
+            "less protection, and another summary of the same rows spends ε and δ again."
         )
     else:
         yield (
-            "It has NO privacy guarantee. Whoever knows a row may be able to tell whether it is among these, and a value "
-            "or category that only one row has gives that whole row away. --epsilon and --delta prevent both."
+            "It has NO privacy guarantee. Whoever knows a row may be able to tell whether it is among these, and a "
+            "value or category that only one row has can give that row away. --epsilon and --delta prevent both."
         )
     if task != "regression":
         counts = (
@@ -93,7 +93,7 @@ def of_summary(summary: Summary, origin: object) -> Iterator[str]:
         )
         yield f"Rows by {'class' if task == 'classification' else 'label'}: {', '.join(counts)}."
     if small := small_classes(summary):
-        yield f"Take care: {listing(small, _ALL)} have under {SMALLEST_GROUP} rows each, so their sums say much of those rows."
+        yield f"Take care: {listing(small, _ALL)} have under {SMALLEST_GROUP} rows each, which their sums hardly hide."
     yield "Its numbers (--json lists them):"
     for name, value in summary.tensors.items():
         if (part := name.removesuffix("_units")) not in _PARTS:

@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import fedrf
+from fedrf.methods.once import discriminant
 from tests.methods.once.exchange import config, fit, wide
 
 NAMES = ("a", "b", "target")
@@ -67,11 +68,11 @@ def test_the_scores_of_several_labels_are_scikit_learns():
         assert scores[f"{average}_f1"] == pytest.approx(f1_score(y, logits > 0, average=average))
 
 
-def test_wide_rows_gain_from_the_targets_neighbours():
-    result = fit({"a": wide(60, 0), "b": wide(60, 1), "target": wide(400, 2, shift=0.5, strength=0.15)})
-    assert result.summary["one_round"]["adaptation"] > 0
-    assert result.target_accuracy > 97
-    assert result.summary["changed_predictions"] > 0.05
+def test_wide_rows_gain_from_the_targets_neighbours(monkeypatch):
+    arrays = {"a": wide(40, 0), "b": wide(40, 1), "target": wide(400, 2, shift=0.3)}
+    assert fit(arrays).target_accuracy > 97
+    monkeypatch.setattr(discriminant, "STEPS", ())
+    assert fit(arrays).target_accuracy < 90
 
 
 def test_a_target_without_clusters_is_left_as_the_sources_see_it():
