@@ -199,7 +199,8 @@ def write_predictions(
     written: dict[Path, int] = defaultdict(int)
     unseen: dict[str, set[str]] = defaultdict(set)
     filled = 0
-    for shard, block in reader.blocks(schema.selection(id), owner="the model"):
+    selection = schema.selection(id)._replace(several_labels=model._task == "multilabel")
+    for shard, block in reader.blocks(selection, owner="the model"):
         if block.ids is not None:
             names: Any = ([_as_text(name)] for name in block.ids)
         else:

@@ -40,7 +40,7 @@ def facts_of(result: dict[str, Any]) -> dict[str, str]:
     """Headings with their text. What a run did not measure is left out."""
     traffic, scores = result["traffic"], result["target_scores"]
     once, settings = result.get("one_round"), result["settings"]
-    task, count = settings["task"], len(result["classes"])
+    task, count = settings.get("task", "classification"), len(result["classes"])
     outputs = {"regression": "a number to predict", "multilabel": f"{count:,} labels"}.get(task, f"{count:,} classes")
     rounds = f"{result['rounds']:,} round{'s' * (result['rounds'] != 1)}"
     facts = {

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from tests.engines.sites import result_of
+from fedrf.cli.demo import METHODS
 from tests.support import command, refusal, succeed
 
 
@@ -36,7 +37,7 @@ def test_info_names_the_back_end_and_the_reason():
 
 def test_the_demo_prints_what_its_runs_reached_and_adaptation_helps(tmp_path):
     printed = succeed("demo", "--out", tmp_path).out
-    accuracy = {method: result_of(tmp_path / method)["target_accuracy"] for method in ("source-only", "fedrf-plus")}
+    accuracy = {method: result_of(tmp_path / method)["target_accuracy"] for method in METHODS}
     assert all(re.search(rf"{method} +{value:.1f}%.* MB", printed) for method, value in accuracy.items())
-    assert accuracy["fedrf-plus"] > accuracy["source-only"]
+    assert min(accuracy["fedrf-plus"], accuracy["fedrf-once"]) > accuracy["source-only"]
     assert "is not empty" in refusal("demo", "--out", tmp_path)

@@ -99,6 +99,8 @@ class Target:
         options, first = self.recipe.options, self.files.unlabelled.first
         if unknown := sorted({*options.categorical} - {*(self._columns or ()), *first.ignored}):
             raise InputError(f"--categorical names {listing(unknown)}, but the target has no such column.")
+        if absent := sorted({*options.ignore} - first.ignored):
+            self.notes.append(f"{self.files.reader.path}: --ignore names {listing(absent)}, which it does not have.")
         if self.recipe.ranges:
             if self._columns is None:
                 raise InputError("--ranges is for columns. For images, invite with a folder of public ones.")

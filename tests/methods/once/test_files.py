@@ -204,7 +204,7 @@ def test_a_regression_with_gaps_has_its_own_predictions_and_report(tmp_path):
 
 def test_several_labels_may_be_columns_a_list_in_a_cell_or_a_matrix_and_have_a_report(tmp_path):
     found = []
-    for form, flags in {"columns": ("--label", "0,1"), "cell": (), "matrix": ()}.items():
+    for form, flags in {"columns": ("--label", "0,1"), "cell": (), "matrix": ("--label", "y")}.items():
         (data := tmp_path / form).mkdir()
         for seed, name in enumerate("ac"):
             y = (x := np.random.default_rng(seed).normal(size=(80, 2)).round(3)) > 0
