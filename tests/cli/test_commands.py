@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from tests.engines.sites import result_of
 from fedrf.cli.demo import METHODS
+from tests.engines.sites import result_of
 from tests.support import command, refusal, succeed
 
 

@@ -79,7 +79,7 @@ def _on_score(model: Linear, sums: TableSums, trust: Tensor, x: Tensor) -> tuple
 
 
 def class_logits(model: Linear, sums: TableSums, excess: Tensor, x: Tensor) -> Linear:
-    """Multinomial regression on the scores, in the same way, with one factor on them and one on the classes' log shares.
+    """Multinomial regression in the same way, with one factor on the scores and one on the classes' log shares.
 
     A free bias for each class would learn the target's shift, and undo it.
     """
