@@ -79,7 +79,10 @@ def main() -> None:
     if arguments.part == "plot":
         plot(RESULTS, RESULTS.parents[1] / "docs/img/scale_loop.png")
         return
-    if arguments.rows < 1 or arguments.rows % (10 * one_pass.ROWS_PER_ROUND):
+    if parts[arguments.part] is summaries:
+        if arguments.rows < 10_000:
+            parser.error("--rows must be 10,000 or more")
+    elif arguments.rows < 1 or arguments.rows % (10 * one_pass.ROWS_PER_ROUND):
         parser.error(f"--rows must be a multiple of {10 * one_pass.ROWS_PER_ROUND:,}, so that a pass is whole rounds")
     if shutil.disk_usage(tempfile.gettempdir()).free < 800 * arguments.rows:
         parser.error(f"{tempfile.gettempdir()} needs {800 * arguments.rows / 1e9:.0f} GB free; set TMPDIR")

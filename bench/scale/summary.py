@@ -1,4 +1,4 @@
-"""How fast a source makes its summary, beside how fast the same file can merely be read."""
+"""How fast a source makes its summary, beside how fast the same file can merely be read, in CPU seconds."""
 
 import multiprocessing
 import resource
@@ -44,11 +44,11 @@ def _timed(target: Path, source: Path) -> dict[str, Any]:
         Target("target", target, recipe, "cpu").invitation,
         Files(source, recipe.options, "classification"),
     )
-    start = time.perf_counter()
+    start = time.process_time()
     rows = sum(len(block.values) for _, block in files.reader.blocks(invitation.layout.selection(), owner=target))
-    read = time.perf_counter()
+    read = time.process_time()
     summary, _ = summarize_files(invitation, files, "source", "cpu")
-    done = time.perf_counter()
+    done = time.process_time()
     return {
         "rows": summary.rows,
         "features": invitation.features.width,
