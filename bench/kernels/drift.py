@@ -76,8 +76,8 @@ def _power(args: argparse.Namespace, random: np.random.Generator) -> Iterator[di
 
 
 def _level(args: argparse.Namespace, random: np.random.Generator) -> Iterator[dict[str, Any]]:
-    for n, m in ((200, 20), (200, 200), (1200, 20), (200, 1000), (200, 10_000)):
-        trials = args.trials * (4 if n + m < 500 else 1)
+    for n, m in ((200, 20), (100, 200), (1100, 20), (100, 600), (100, 10_000)):
+        trials = args.trials * (8 if n + m < 500 else 1 if m > 1000 else 2) // 2
         samples = (np.exp(random.standard_normal((n + m, 8), np.float32)) for _ in range(trials))
         alarms = sum(fk.DriftDetector(z[:n], seed=i).test(z[n:]).drift for i, z in enumerate(samples))
         yield {"reference": n, "window": m, "trials": trials, "alarms": alarms}

@@ -8,7 +8,6 @@ python -m bench.kernels.frequencies training DATA
 import argparse
 import itertools
 import statistics
-import time
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -82,7 +81,7 @@ def errors(data: Path) -> Iterator[Row]:
             sigma = factor * float(fk.median_bandwidth(x, y))
             exact = _step(partial(fk.mmd, bandwidth=sigma), x.double(), y.double())
             for sampling in SAMPLINGS:
-                seeds = 1000 if sampling == "orthogonal" else max(16, min(200, 2**26 // (count * x.shape[1])))
+                seeds = 400 if sampling == "orthogonal" else max(12, min(200, 2**25 // (count * x.shape[1])))
                 case = {"data": name, "dim": x.shape[1], "num_frequencies": count, "medians": factor}
                 yield (
                     case | {"sampling": sampling, "seeds": seeds} | _errors(x, y, sigma, count, sampling, seeds, exact)
@@ -160,15 +159,17 @@ def training(data: Path) -> Iterator[Row]:
     for source, target in itertools.permutations(DOMAINS, 2):
         orthogonal = fk.RFMMDLoss(num_frequencies=2048, sampling="orthogonal")
         for name, loss in (("none", None), ("exact", fk.mmd), ("orthogonal", orthogonal)):
-            start, (x, labels) = time.perf_counter(), domains[target]
+            x, labels = domains[target]
             adapter, classifier = _adapt(domains[source], x, loss).children()
-            accuracy = 100 * float((classifier(x + adapter(x)).argmax(1) == labels).float().mean())
+            with torch.no_grad():
+                own, adapted = (rows + adapter(rows) for rows in (domains[source][0], x))
+                accuracy = 100 * float((classifier(adapted).argmax(1) == labels).float().mean())
             yield {
                 "source": source,
                 "target": target,
                 "loss": name,
                 "accuracy": accuracy,
-                "seconds": time.perf_counter() - start,
+                "exact_mmd": float(fk.mmd(own, adapted, unbiased=True)),
             }
 
 

@@ -113,7 +113,7 @@ class DriftDetector:
         handicaps = torch.tensor([1, 8, 8, 8, 1 if len(window_rest) else 4])
         if len(reference_rest) or len(window_rest):
             statistics[-1] = pool.plain_over_all(sides, reference_rest, window_rest, random)
-        tolerance = 1e-5 * statistics.abs().amax(1, keepdim=True)  # A tie must count, however it was rounded.
+        tolerance = 1e-5 * statistics.abs().amax(1, keepdim=True) + 1e-9  # A tie must count, however it was rounded.
         ranks = count - torch.searchsorted(statistics.sort().values, statistics - tolerance)
         best = (ranks * handicaps[:, None]).amin(0)
         return int((best <= best[0]).sum()) / count
@@ -138,7 +138,8 @@ class _Pool:
 
     def __init__(self, reference: Tensor, window: Tensor) -> None:
         rows = torch.cat([reference.double(), window.double()])
-        self.n, self.mean, spread = len(reference), rows.mean(0), rows.std(0)
+        self.n, self.mean = len(reference), rows.mean(0)
+        spread = (rows - self.mean).abs().mean(0)  # A few foreign rows move it less than a standard deviation.
         self.spread = spread.where(spread > 1e-9 * self.mean.abs(), 1)
         self.rows = (rows - self.mean) / self.spread
         norms = self.rows.square().sum(1)
@@ -164,7 +165,9 @@ class _Pool:
         # With a unit diagonal, a row's similarity to itself adds no noise, and isolation is left to its own statistic.
         matrices = [-each * each.diagonal().rsqrt().outer(each.diagonal().rsqrt()) for each in (wide, fine)]
         broad, narrow, plain = (((matrix @ signs) * signs).sum(0) for matrix in (*matrices, self._kernel(1)))
-        return torch.stack([broad, narrow, fine.diagonal().reciprocal() @ signs, self._worst_column(signs), plain])
+        isolation = fine.diagonal().reciprocal() @ signs
+        broad, lonely = normalize(torch.stack([broad - broad.mean(), isolation]), eps=1e-6)
+        return torch.stack([broad + lonely / 4, narrow, isolation, self._worst_column(signs), plain])
 
     def _worst_column(self, signs: Tensor) -> Tensor:
         """The largest change in one column's place or spread, by ranks. Among many columns, a kernel dilutes it."""

@@ -87,12 +87,11 @@ def drop_ins(**random):
     lmmd = fk.compat.LMMDLoss(4, max_iter=3, **random)
     lmmd.curr_iter = 3
     return {
-        "energy": (fk.compat.SamplesLoss("energy"), ("x_weights", "x", "y_weights", "y")),
         "geomloss": (fk.compat.SamplesLoss("gaussian", blur=2.0, **random), ("x_weights", "x", "y_weights", "y")),
         "deepda": (fk.compat.MMDLoss(**random), ("x", "y")),
         "lmmd": (lmmd, ("x", "y", "x_labels", "y_labels")),
         "tllib": (fk.compat.MultipleKernelMaximumMeanDiscrepancy(kernels, **random), ("x", "y")),
-    }
+    } | ({} if random else {"energy": (fk.compat.SamplesLoss("energy"), ("x_weights", "x", "y_weights", "y"))})
 
 
 def step(call, data, device, dtype=None):
@@ -129,8 +128,9 @@ def test_each_option_is_right_never_waits_and_takes_few_operations(either, reque
         assert len(operations) <= most, operations
 
 
-@pytest.mark.parametrize("random", [{}, {"num_frequencies": 50}])
-@pytest.mark.parametrize("name", drop_ins())
+@pytest.mark.parametrize(
+    ("name", "random"), [(name, random) for random in ({}, {"num_frequencies": 50}) for name in drop_ins(**random)]
+)
 def test_the_drop_ins_too(triton, name, random):
     loss, names = drop_ins(**random)[name]
     operations = check(triton, lambda data: loss(*(data[each] for each in names)), batch(24, 24), 1e-4)
