@@ -99,7 +99,8 @@ std::tuple<Tensor, Tensor> gaussian_form(const Tensor& centered, const Tensor& t
 }
 
 std::optional<std::array<Tensor, 3>> gaussian_mmd(const Tensor& x, const Tensor& y, const MaybeTensor& groups,
-                                                  std::vector<double> sigmas, bool unbiased, int64_t tile, bool need_z) {
+                                                  std::vector<double> sigmas, const MaybeTensor& picks, bool unbiased,
+                                                  int64_t tile, bool need_z) {
   const int64_t n = x.size(0), rows = n + y.size(0);
   TORCH_CHECK(x.size(1) == y.size(1) && rows > 0 && tile > 0 &&
                   (!groups || (groups->numel() == rows && groups->is_contiguous())),
@@ -110,7 +111,7 @@ std::optional<std::array<Tensor, 3>> gaussian_mmd(const Tensor& x, const Tensor&
   Tensor squares;
   if (sigmas.empty()) {
     squares = squared_distances(centered);
-    sigmas.push_back(median_of(squares));
+    sigmas.push_back(median_of(squares, picks));
     tile = rows;
   }
   std::vector<float> gammas;

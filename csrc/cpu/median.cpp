@@ -32,15 +32,17 @@ Tensor squared_distances(const Tensor& any_rows) {
   return squares.narrow(1, 0, count);
 }
 
-float median_of(const Tensor& squares) {
-  const int64_t count = squares.size(0);
-  std::vector<float> pairs;
-  pairs.reserve(count * count / 2 + 4 * kLanes);
+float median_of(const Tensor& squares, const MaybeTensor& picks) {
+  const int64_t count = picks ? picks->numel() : squares.size(0);
+  const int64_t* picked = picks ? picks->const_data_ptr<int64_t>() : nullptr;
+  const auto inside = [&](int64_t row) { return 0 <= row && row < squares.size(0); };
+  TORCH_CHECK(!picks || (picks->is_contiguous() && std::all_of(picked, picked + count, inside)), "fedrf: no such row");
+  std::vector<float> pairs(round_up(count * (count - 1) / 2, 4 * kLanes));
+  float* out = pairs.data();
   for (int64_t i = 1; i < count; ++i) {
-    const float* row = squares.const_data_ptr<float>() + i * squares.stride(0);
-    pairs.insert(pairs.end(), row, row + i);
+    const float* row = squares.const_data_ptr<float>() + (picked ? picked[i] : i) * squares.stride(0);
+    out = picked ? std::transform(picked, picked + i, out, [&](int64_t j) { return row[j]; }) : std::copy_n(row, i, out);
   }
-  pairs.resize(round_up(pairs.size(), 4 * kLanes));
   return std::sqrt(lower_median_of_positive(pairs.data(), pairs.size()));
 }
 

@@ -28,7 +28,7 @@ Tensor squared_distances(const Tensor& rows);
 
 // The lower median of the distances above 0, or NaN if there is none: from `squared_distances`, and from the rows
 // of one set or of a batch of sets.
-float median_of(const Tensor& squares);
+float median_of(const Tensor& squares, const MaybeTensor& picks = std::nullopt);
 Tensor median_distance(const Tensor& rows);
 
 // The sums (K − 1)v, (n, 2), and Σⱼ slopeᵢⱼ (zᵢ − zⱼ), in tiles of `tile` rows. See GaussianTile for `table`.
@@ -36,9 +36,10 @@ std::tuple<Tensor, Tensor> gaussian_form(const Tensor& centered, const Tensor& t
                                          int64_t tile, bool need_z);
 
 // The whole loss for equal weights, the gradient of the pooled rows and the first σ; or nothing, if float32 won't do.
-// No `sigmas` stand for the median of all distances. With `groups`, it is the mean over their pairs.
+// No `sigmas` stand for the median among the rows `picks`, or among all. With `groups`, it is the mean over their pairs.
 std::optional<std::array<Tensor, 3>> gaussian_mmd(const Tensor& x, const Tensor& y, const MaybeTensor& groups,
-                                                  std::vector<double> sigmas, bool unbiased, int64_t tile, bool need_z);
+                                                  std::vector<double> sigmas, const MaybeTensor& picks, bool unbiased,
+                                                  int64_t tile, bool need_z);
 
 // (K − 1)v and the form's gradient for a batch of sets, `z` (sets, rows, dim). See Set.
 std::tuple<Tensor, Tensor> sets_form(const Tensor& z, const Tensor& v, const Tensor& left, const Tensor& gammas,

@@ -24,6 +24,7 @@ from .pair import Batch, Pair
 from .sets import groups_loss
 from .settings import Outcome, Settings
 
+_DIRECT_ROWS = 384  # Up to here on a CPU, one pass of direct differences serves both the median and the kernel.
 _MOST_ROWS = 2048  # Of both sides, on a GPU. Some of its kernels are a single program.
 
 
@@ -89,12 +90,12 @@ def _on_cpu(
     if needs[-1] or type(x) not in (Tensor, torch.nn.Parameter) or type(y) not in (Tensor, torch.nn.Parameter):
         return None  # A subclass may have no memory of its own.
     x, y, n = x.float().contiguous(), y.float().contiguous(), x.shape[0]
-    median = pool.median(Pair(x, y)) if isinstance(bandwidth, str) and n + y.shape[0] > pool.MEDIAN_ROWS else None
-    given = bandwidth if median is None else median
+    given = pool.median(Pair(x, y)) if isinstance(bandwidth, str) and n + y.shape[0] > _DIRECT_ROWS else bandwidth
+    picks = pool.pooled_picks(n, y.shape[0]) if isinstance(given, str) else None
     sigmas = given.tolist() if isinstance(given, Tensor) else () if isinstance(given, str) else given
     sigmas = sigmas if isinstance(sigmas, list | tuple) else (sigmas,)
     with no_autocast(x.device):
-        result = native().cpu_gaussian_mmd(x, y, groups, sigmas, settings.unbiased, tile_rows(x), needs[0])
+        result = native().cpu_gaussian_mmd(x, y, groups, sigmas, picks, settings.unbiased, tile_rows(x), needs[0])
     if result is None:
         return None
     value, rows_grad, sigma = result

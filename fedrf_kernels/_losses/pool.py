@@ -48,6 +48,15 @@ def _picks(count: int, quota: int, device: torch.device) -> Tensor:
 _cached_picks = functools.lru_cache(maxsize=16)(_picks)
 
 
+@functools.lru_cache(maxsize=16)
+def pooled_picks(n: int, m: int) -> Tensor | None:
+    """The rows that the median takes of n + m on the CPU, all of weight 1; None for all of them."""
+    if n + m <= MEDIAN_ROWS:
+        return None
+    first, second = (_picks(count, count * MEDIAN_ROWS // (n + m), torch.device("cpu")) for count in (n, m))
+    return torch.cat([first, n + second])
+
+
 def _running_count(x: Tensor, weights: Tensor | None) -> tuple[Tensor | None, Tensor]:
     """For each row, the rows of nonzero weight up to it (None if all are); and their number."""
     if weights is None or x.shape[0] == 0:

@@ -140,7 +140,7 @@ def test_one_outlier_does_not_spoil_the_other_gradients(loss):
     assert error(value_and_gradients(function, x, y)[2], in_float64(function, x, y)[2]) < 1e-4
 
 
-@pytest.mark.parametrize(("n", "m"), [(10, 30), (700, 333)])
+@pytest.mark.parametrize(("n", "m"), [(10, 30), (200, 130), (700, 333)])
 def test_swapping_sides_changes_nothing(loss, n, m):
     x, y = torch.randn(n, 3), 2 * torch.randn(m, 3)
     assert fk.median_bandwidth(x, y) == fk.median_bandwidth(y, x)
