@@ -15,13 +15,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ._features.bandwidth import Given, parse_bandwidth
-from ._features.frequencies import Frequencies, make_recipe
 from ._losses.advice import BandwidthWatch
-from ._losses.evaluation import evaluate, evaluate_sets
-from ._losses.pair import Batch, check_samples, check_weights, make_batch
-from ._losses.ranks import Ranks
+from ._losses.drop_in import DropIn
+from ._losses.evaluation import evaluate_sets
+from ._losses.pair import Batch, check_samples, check_weights
 from ._losses.sets import check_sets
-from ._losses.settings import Settings
 from ._runtime.checks import check_count, check_tensor
 from ._runtime.modes import capturing, lasting_tensors, result_dtype, transforming, widest_dtype
 
@@ -32,58 +30,7 @@ def _refuse(option: str, value: object, supported: str) -> None:
     raise ValueError(f"{option}={value!r} is not supported by fedrf; {supported}.")
 
 
-class _DropIn(nn.Module):
-    """Like the originals, it adds nothing to a ``state_dict``: the frequencies follow from the seed."""
-
-    def __init__(
-        self,
-        kernel: str,
-        num_frequencies: int | None,
-        sampling: str,
-        seed: int,
-        process_group: "dist.ProcessGroup | None",
-    ) -> None:
-        super().__init__()
-        if process_group is not None and num_frequencies is None:
-            raise ValueError("process_group needs num_frequencies: the exact MMD needs all rows in one place.")
-        if sampling != "independent" and num_frequencies is None:
-            raise ValueError(f"sampling={sampling!r} needs num_frequencies: the exact MMD has no frequencies.")
-        self._kernel = kernel
-        self._frequencies = (
-            None if num_frequencies is None else Frequencies(make_recipe(num_frequencies, kernel, sampling, seed))
-        )
-        self._ranks = None if process_group is None else Ranks(process_group)
-
-    def resample(self) -> None:
-        """Draw fresh frequencies, between steps. An exact loss has none."""
-        if self._frequencies is not None:
-            self._frequencies.resample()
-
-    def _batch(self, x: Tensor, y: Tensor, **options: Any) -> Batch:
-        return make_batch(x, y, across_ranks=self._ranks is not None, **options)
-
-    def _settings(self, x: Tensor, unbiased: bool = False) -> Settings:
-        draw = None if self._frequencies is None else self._frequencies.get(x.shape[1], x.device)
-        return Settings(self._kernel, unbiased, draw, self._ranks)
-
-    def _mmd(self, batch: Batch, bandwidth: Given, unbiased: bool = False) -> Tensor:
-        return evaluate(batch, bandwidth, self._settings(batch.x, unbiased))[0]
-
-    def _scatter(self, batch: Batch) -> tuple[Tensor, Tensor | int]:
-        """Σ‖z − mean‖² over the pooled rows of all ranks, detached, or 1 if that is 0; and their number."""
-        z = torch.cat([batch.x.detach(), batch.y.detach()]).to(result_dtype(batch.x.dtype))
-        count: Tensor | int = z.shape[0]
-        if self._ranks is None:
-            scatter = (z - z.mean(0)).square().sum()
-        else:
-            sums = z.sum(0, dtype=widest_dtype(z.device))
-            totals = self._ranks.add(torch.cat([sums, sums.new_full((1,), z.shape[0])]))
-            mean, count = (totals[:-1] / totals[-1]).to(z.dtype), totals[-1]
-            scatter = self._ranks.add((z - mean).square().sum().to(sums.dtype))
-        return scatter + (scatter == 0), count
-
-
-class SamplesLoss(_DropIn):
+class SamplesLoss(DropIn):
     """GeomLoss's ``SamplesLoss`` for ``"gaussian"``, ``"laplacian"`` and ``"energy"``: half the biased squared MMD.
 
     Call it as ``loss(x, y)`` or ``loss(a, x, b, y)``, on ``(n, dim)`` or batches ``(B, n, dim)``.
@@ -168,7 +115,7 @@ class SamplesLoss(_DropIn):
         return batch
 
 
-class MMDLoss(_DropIn):
+class MMDLoss(DropIn):
     """DeepDA's ``MMDLoss``: the biased MMD of Σⱼ exp(−r² / (b · kernel_mulʲ)), with j centred on 0.
 
     b is the detached mean of r² over distinct pooled rows, or ``fix_sigma``, which DeepDA itself ignores.
@@ -307,7 +254,7 @@ class GaussianKernel(nn.Module):
         self.track_running_stats, self.alpha = track_running_stats, alpha
 
 
-class MultipleKernelMaximumMeanDiscrepancy(_DropIn):
+class MultipleKernelMaximumMeanDiscrepancy(DropIn):
     """TLlib's MK-MMD: the unbiased MMD of the sum of ``kernels``, plus 2/(n − 1), for batches of equal size.
 
     ``kernels`` are :class:`GaussianKernel` objects, ours or TLlib's. With ``linear``, each row meets only the next.

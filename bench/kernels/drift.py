@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 import fedrf_kernels as fk
 
@@ -84,14 +85,16 @@ def _level(args: argparse.Namespace, random: np.random.Generator) -> Iterator[di
 
 
 def _speed(args: argparse.Namespace, random: np.random.Generator) -> Iterator[dict[str, Any]]:
+    """In seconds of one thread."""
+    torch.set_num_threads(1)
     reference, window = (random.standard_normal((rows, 64), np.float32) for rows in (20_000, 200))
     fk.backend_info()
     for name in [name for name in DETECTORS if name != "exact MMD"]:
-        start = time.perf_counter()
+        start = time.process_time()
         test = DETECTORS[name](reference)
-        fitted = time.perf_counter()
+        fitted = time.process_time()
         test(window)
-        yield {"detector": name, "fit_s": round(fitted - start, 3), "test_s": round(time.perf_counter() - fitted, 3)}
+        yield {"detector": name, "fit_s": round(fitted - start, 3), "test_s": round(time.process_time() - fitted, 3)}
 
 
 def main() -> None:

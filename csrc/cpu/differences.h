@@ -44,7 +44,8 @@ class Differences {
       const Range run = part(begin, kRun, set.rows);
       Vec sums[2][2] = {};
       for (int64_t i = run.begin; i < run.end; i += kSide) {
-        add_rows(set, part(i, kSide, run.end), as_vectors(columns), as_vectors(left[0]), sums, slopes + 2 * (i - begin));
+        Vec* out = slopes + 2 * (i - begin);
+        add_rows(set, part(i, kSide, run.end), as_vectors(columns), as_vectors(left[0]), sums, out);
       }
       for (int64_t j = 0; j < own.size(); ++j) {
         for (int64_t c = 0; c < set.columns; ++c) {

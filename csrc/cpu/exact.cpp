@@ -125,7 +125,9 @@ std::optional<std::array<Tensor, 3>> gaussian_mmd(const Tensor& x, const Tensor&
   // Each group's first row and size. The loss is the mean over the pairs of those that are large enough.
   std::unordered_map<int64_t, std::pair<int64_t, int64_t>> found;
   const int64_t* labels = groups ? groups->const_data_ptr<int64_t>() : nullptr;
-  const auto group_of = [&](int64_t i) -> auto& { return found.try_emplace(labels ? labels[i] : i >= n, i, 0).first->second; };
+  const auto group_of = [&](int64_t i) -> auto& {
+    return found.try_emplace(labels ? labels[i] : i >= n, i, 0).first->second;
+  };
   int64_t present = 0;
   for (int64_t i = 0; i < rows; ++i) present += group_of(i).second++ == unbiased;
   if (present < 2) return std::nullopt;

@@ -41,7 +41,8 @@ float median_of(const Tensor& squares, const MaybeTensor& picks) {
   float* out = pairs.data();
   for (int64_t i = 1; i < count; ++i) {
     const float* row = squares.const_data_ptr<float>() + (picked ? picked[i] : i) * squares.stride(0);
-    out = picked ? std::transform(picked, picked + i, out, [&](int64_t j) { return row[j]; }) : std::copy_n(row, i, out);
+    const auto to = [&](int64_t j) { return row[j]; };
+    out = picked ? std::transform(picked, picked + i, out, to) : std::copy_n(row, i, out);
   }
   return std::sqrt(lower_median_of_positive(pairs.data(), pairs.size()));
 }

@@ -36,7 +36,8 @@ std::tuple<Tensor, Tensor> gaussian_form(const Tensor& centered, const Tensor& t
                                          int64_t tile, bool need_z);
 
 // The whole loss for equal weights, the gradient of the pooled rows and the first σ; or nothing, if float32 won't do.
-// No `sigmas` stand for the median among the rows `picks`, or among all. With `groups`, it is the mean over their pairs.
+// No `sigmas` stand for the median among the rows `picks`, or among all.
+// With `groups`, it is the mean over their pairs.
 std::optional<std::array<Tensor, 3>> gaussian_mmd(const Tensor& x, const Tensor& y, const MaybeTensor& groups,
                                                   std::vector<double> sigmas, const MaybeTensor& picks, bool unbiased,
                                                   int64_t tile, bool need_z);

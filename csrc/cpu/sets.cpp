@@ -16,7 +16,8 @@ std::tuple<Tensor, Tensor> sets_form(const Tensor& z, const Tensor& v, const Ten
               "fedrf: the shapes of the kernel's arguments do not fit together");
   const Tensor potentials = at::empty(v.sizes(), at::kDouble), z_grad = at::empty(z.sizes(), at::kFloat);
   const int64_t width = Differences::kWidth, tiles = ceil_div(rows, width);
-  at::parallel_for(0, sets * tiles, kWorkPerThread / (rows * width * (4 * dim + 16)) + 1, [&](int64_t begin, int64_t end) {
+  const int64_t grain = kWorkPerThread / (rows * width * (4 * dim + 16)) + 1;
+  at::parallel_for(0, sets * tiles, grain, [&](int64_t begin, int64_t end) {
     Differences differences(dim);
     for (int64_t task = begin; task < end; ++task) {
       const int64_t set = task / tiles, row = set * rows;

@@ -63,7 +63,8 @@ struct Plan {
 
 // With a `block`, the frequencies are a transform's.
 bool check(int64_t n, int64_t dim, int64_t count, int64_t groups, int64_t kept, int64_t block = 0) {
-  Floats x = draw(n * dim, block ? 0.1f : 1), omega = draw(count * dim, 1), w = draw(n * groups, 1), center = draw(dim, 0.1f);
+  Floats x = draw(n * dim, block ? 0.1f : 1), omega = draw(count * dim, 1);
+  Floats w = draw(n * groups, 1), center = draw(dim, 0.1f);
   const Plan plan(block ? block : 1, dim, count);
   for (int64_t i = 0; block && i < count * dim; ++i) omega[i] = plan.entry(i / dim, i % dim);
   Floats scale = draw(count, 1 / std::sqrt(dim)), grad = draw(groups * 2 * count, 1), turns, amplitude, offset;
@@ -164,12 +165,16 @@ bool check_differences(int64_t n, int64_t dim) {
     for (int64_t j = 0; j < n; ++j) {
       double square = 0;
       for (int64_t k = 0; k < dim; ++k) square += std::pow(z[i * dim + k] - z[j * dim + k], 2);
-      const double r = std::sqrt(square), kernel = std::exp(-r / 2), pair = v[2 * i] * v[2 * j] + v[2 * i + 1] * v[2 * j + 1];
+      const double r = std::sqrt(square), kernel = std::exp(-r / 2);
+      const double pair = v[2 * i] * v[2 * j] + v[2 * i + 1] * v[2 * j + 1];
       for (int c = 0; c < 2; ++c) expected[2 * i + c] += (kernel - 1) * v[2 * j + c];
-      for (int64_t k = 0; i != j && k < dim; ++k) expected_grad[i * dim + k] -= pair * kernel / r * (z[i * dim + k] - z[j * dim + k]);
+      for (int64_t k = 0; i != j && k < dim; ++k) {
+        expected_grad[i * dim + k] -= pair * kernel / r * (z[i * dim + k] - z[j * dim + k]);
+      }
     }
   }
-  const Set set{z.data(), v.data(), v.data(), gammas.data(), n, dim, 2, 1, Profile::kLaplacian, potentials.data(), z_grad.data()};
+  const Set set{z.data(), v.data(), v.data(), gammas.data(), n, dim, 2, 1, Profile::kLaplacian,
+                potentials.data(), z_grad.data()};
   Differences differences(dim);
   for (int64_t i = 0; i < n; i += Differences::kWidth) differences.finish(set, part(i, Differences::kWidth, n));
   return close(potentials, expected) && close(z_grad, expected_grad);
