@@ -47,7 +47,8 @@ def test_a_rare_class_in_unscaled_columns_is_found_and_scored_on_held_out_rows()
 
 
 def test_the_offsets_keep_a_rare_class_from_being_trained_away(monkeypatch):
-    data = clients(400, shares=(19, 1), spread=1.8) | {"target": blobs(1500, seed=2, shares=(19, 1), spread=1.8)}
+    rare = {"shares": (19, 1), "columns": 256, "spread": 8.0}
+    data = clients(400, **rare) | {"target": blobs(1500, seed=2, **rare)}
 
     def rare_rows_found():
         return fit(data, **LONGER).summary["target_scores"]["confusion"][1][1]
@@ -88,16 +89,30 @@ def test_held_out_rows_never_train():
 
 def test_an_exact_mix_of_sketches_is_recovered_whatever_the_classifier_predicts():
     per_class = torch.randn(4, 64, generator=torch.Generator().manual_seed(0)) / 8
-    mix = torch.tensor([0.7, 0.2, 0.1, 0.0])
-    found = estimate_mix(per_class, mix @ per_class, torch.full((4,), 0.25), torch.ones(4, dtype=torch.bool))
-    torch.testing.assert_close(found, mix, atol=1e-3, rtol=0)
+    rows = per_class[[0] * 700 + [1] * 200 + [2] * 100]
+    mix, low, high = estimate_mix(per_class, torch.full((4,), 5000), rows, torch.full((4,), 0.25))
+    torch.testing.assert_close(mix, torch.tensor([0.7, 0.2, 0.1, 0.0]), atol=1e-3, rtol=0)
+    assert ((low <= mix) & (mix <= high) & (high - low < 0.08)).all()
+
+
+@pytest.mark.parametrize("spread", [4.0, 1e4])
+def test_where_classes_overlap_or_are_noise_the_estimate_is_the_sources_mix(spread):
+    data = clients(1500, shares=(9, 1), spread=spread)
+    assert fit(data, **LONGER).summary["target_mix"] == pytest.approx([0.9, 0.1], abs=0.02)
+
+
+def test_another_class_mix_is_not_taken_for_an_offset():
+    data = clients(1000, shares=(9, 1), spread=2.0) | {"target": blobs(1000, seed=2, shares=(2, 3), spread=2.0)}
+    plus, plain = (fit(data, method=name, **LONGER) for name in ("fedrf-plus", "source-only"))
+    assert torch.equal(plus.model.scaler.mean, plain.model.scaler.mean)
+    assert plus.summary["target_mix"] == pytest.approx([0.4, 0.6], abs=0.1)
 
 
 def test_only_a_gap_that_the_classifiers_errors_could_explain_is_closed():
     even, mix = torch.tensor([500, 500]), torch.tensor([0.6, 0.4])
-    assert pull_to_sources(mix, even, error_rate=0.3, rows=500) == 1
-    assert pull_to_sources(mix, even, error_rate=0.05, rows=500) == 0
-    assert pull_to_sources(torch.tensor([0.9, 0.1]), torch.tensor([950, 50]), error_rate=0.3, rows=500) == 0
+    assert pull_to_sources(mix, even, error_rate=0.4) == pytest.approx(0.75)
+    assert pull_to_sources(mix, even, error_rate=0.05) == 0
+    assert pull_to_sources(torch.tensor([0.9, 0.1]), torch.tensor([950, 50]), error_rate=0.3) == 0
 
 
 def test_neighbours_mend_stray_errors_but_only_where_they_mean_something():

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from fedrf.federation.local import GENTLE_PACE, Local, Progress
 from fedrf.federation.method import Method, Round
 from fedrf.methods.plus.normalisation import restandardise
-from fedrf.methods.plus.plan import make_plan
+from fedrf.methods.plus.plan import find_mix, is_table, make_plan
 from fedrf.model.backbones import Jitter
 
 STEPS_PER_PLAN = 30
@@ -34,7 +34,9 @@ class FedRFPlus(Method):
         if due and this.peer is not None:
             sample = list(local.sample.split(256))
             if not memory:
-                restandardise(local.model, sample)
+                found = find_mix(local.model, sample, this.peer, local.random_features).to(local.device)
+                memory |= {"mix": found[0], "mix_interval": found[1:]}
+                restandardise(local.model, sample, this.peer, local.random_features)
             plan = make_plan(local.model, sample, this.peer, local.random_features)
             memory |= {name: value.to(local.device) for name, value in plan._asdict().items()}
             memory["position"] = torch.tensor(local.feed.position)
@@ -49,7 +51,7 @@ class FedRFPlus(Method):
     def pseudo_label_loss(self, local: Local) -> Tensor:
         """Cross-entropy against the plan's labels, on a batch of their rows. It trains the classifier too."""
         chosen = torch.randperm(len(local.sample), device=local.device)[: self.config.batch_size]
-        noise = STRONG_JITTER if isinstance(local.model.scaler, Jitter) else local.noise
+        noise = STRONG_JITTER if isinstance(local.model.scaler, Jitter) else local.noise * (not is_table(local.model))
         logits = local.model.classify(local.embed(local.sample[chosen], noise))
         return F.cross_entropy(logits + local.memory["offsets"], local.memory["labels"][chosen])
 

@@ -5,29 +5,51 @@ import torch
 from torch import Tensor
 
 RIDGE = 100.0  # The penalty is this many times the part of the target's sketch that no mix explains.
-SAME_MIX, OTHER_MIX = 0.4, 0.7  # Gaps between two mixes, in units of the classifier's expected error rate.
 RARE = 0.4  # A class is rare if it has at most this fraction of an equal share.
 SMALLEST_SHARE = 0.02  # This fraction of an equal share is added to every share, so that its logarithm is finite.
-ROWS_PER_CLASS = 15  # With fewer, even a target drawn from the sources' mix is far from it.
 
 
-def estimate_mix(per_class: Tensor, target: Tensor, predicted: Tensor, free: Tensor) -> Tensor:
-    """The shares π for which Σ π_c · per_class[c] is nearest to the target's sketch.
+def estimate_mix(per_class: Tensor, counts: Tensor, rows: Tensor, predicted: Tensor) -> Tensor:
+    """The target's class shares, and the low and high end of an interval for each: ``(3, classes)``.
 
-    Without domain shift the fit is exact and stands alone. The more of the sketch it leaves unexplained, the less
-    it can tell similar classes apart, and the more it leans on the ``predicted`` shares. Classes that are not
-    ``free`` keep those.
+    The shares π are those for which Σ π_c · per_class[c] is nearest to the target's sketch. What the fit leaves
+    unexplained is domain shift, and as much again may lie along the mixes, where it looks like other shares. The
+    interval allows for that, and for two standard errors. The more is unexplained, the more the estimate leans on
+    the ``predicted`` shares. Where the sources' own mix fits within the same allowance, it is the estimate.
+
+    Args:
+        per_class: The sources' sketches, ``(classes, 2N)``, of ``counts`` rows. A class of 0 rows stays as predicted.
+        rows: The random features of the target's rows, ``(n, 2N)``.
     """
-    mix, total = predicted.clone(), float(predicted[free].sum())
-    if total == 0:
-        return mix
-    columns = per_class[free].T.double().numpy()
-    rest = (target - predicted[~free] @ per_class[~free]).double().numpy()
-    unexplained = np.square(columns @ _fit_shares(columns, rest, total) - rest).sum()
-    ridge = np.sqrt(RIDGE * unexplained)
-    stacked = np.vstack([columns, ridge * np.eye(columns.shape[1])])
-    mix[free] = torch.from_numpy(_fit_shares(stacked, np.append(rest, ridge * predicted[free].numpy()), total)).float()
-    return mix
+    free, shares = (counts > 0).numpy(), predicted.double().numpy().copy()
+    found = np.stack([shares, np.zeros_like(shares), np.ones_like(shares)])
+    if free.sum() < 2 or not (total := shares[free].sum()):
+        return torch.from_numpy(found).float()
+    sketches, own, sizes = per_class.double().numpy(), rows.double().numpy(), counts.double().numpy()[free]
+    columns, wanted = sketches[free].T, own.mean(0) - shares[~free] @ sketches[~free]
+    fit = _fit_shares(columns, wanted, total)
+    shift = np.linalg.norm(columns @ fit - wanted)
+
+    centred = columns - columns.mean(1, keepdims=True)
+    inverse = np.linalg.pinv(centred, 1e-6)
+    # Each row's own shares, whose mean is the fit. The sources' sketches add their sampling error to the target's.
+    errors = (own - own.mean(0)) @ inverse.T * 2 * np.sqrt((1 / len(own) + (fit**2 / sizes).sum()) / len(own))
+    reach = shift * np.linalg.norm(inverse, axis=1) + np.linalg.norm(errors, axis=0) if inverse.any() else 1.0
+
+    theirs = total * sizes / sizes.sum()
+    if np.square(centred @ (theirs - fit)).sum() <= shift**2 + np.square(errors @ centred.T).sum():
+        best = theirs
+    else:
+        ridge = np.sqrt(RIDGE) * shift
+        best = _fit_shares(np.vstack([columns, ridge * np.eye(len(fit))]), np.append(wanted, ridge * shares[free]), total)
+    found[:, free] = best, np.minimum(fit - reach, best), np.maximum(fit + reach, best)
+    return torch.from_numpy(found.clip(0, 1)).float()
+
+
+def unexplained(per_class: Tensor, target: Tensor) -> float:
+    """The squared distance from the target's sketch to the nearest mix of these sketches."""
+    columns, wanted = per_class.T.double().numpy(), target.double().numpy()
+    return float(np.square(columns @ _fit_shares(columns, wanted, 1.0) - wanted).sum())
 
 
 def _fit_shares(columns: np.ndarray, wanted: np.ndarray, total: float) -> np.ndarray:
@@ -47,25 +69,21 @@ def has_rare_class(counts: Tensor) -> bool:
 def logit_offsets(labels: Tensor, counts: Tensor) -> Tensor:
     """What to add to the logits in training, so that the model need not learn the pseudo-labels' shares.
 
-    Learning them favours large classes: good for accuracy, bad for balanced accuracy. Half of them serves both. But
+    Neighbours favour large classes: good for accuracy, bad for balanced accuracy. Half of them serves both. But
     where the sources' ``counts`` show a rare class, finding it is the task, and the shares are kept out altogether.
     """
     return (labels.mean(0) + SMALLEST_SHARE / len(counts)).log() * (1.0 if has_rare_class(counts) else 0.5)
 
 
-def pull_to_sources(mix: Tensor, counts: Tensor, error_rate: float, rows: int) -> float:
+def pull_to_sources(mix: Tensor, counts: Tensor, error_rate: float) -> float:
     """How far, from 0 to 1, to assume that the target has the sources' mix after all.
 
-    A classifier that errs on a share e of the rows misjudges the mix by up to e. A gap well below that is more
-    likely its bias, and worth correcting; a larger one is real. A rare class is never pulled: a classifier that
-    treats all classes alike rightly predicts it more often than it occurs.
+    A classifier that errs on a share e of the rows misjudges the mix by up to e. The further a gap lies below that,
+    the likelier it is its bias, and worth correcting. A rare class is never pulled: a classifier that treats all
+    classes alike rightly predicts it more often than it occurs.
     """
-    classes = len(mix)
-    if has_rare_class(counts):
-        return 0.0
-    gap = (mix - counts / counts.sum()).abs().sum() / 2
-    sameness = ((OTHER_MIX - gap / max(error_rate, 1e-6)) / (OTHER_MIX - SAME_MIX)).clamp(0, 1)
-    return float(sameness) * min(1.0, rows / (ROWS_PER_CLASS * classes))
+    gap = float((mix - counts / counts.sum()).abs().sum() / 2)
+    return 0.0 if has_rare_class(counts) else max(0.0, 1 - gap / max(error_rate, 1e-6))
 
 
 def balanced(labels: Tensor, mix: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
 """Standardising the target by its own statistics, as far as that helps.
 
-It undoes an offset between sites. But it also moves a target that holds mostly one class onto
-the boundary between classes. The first makes the classifier surer and the second less sure, which tells them apart.
+It undoes an offset between sites. But it also moves a target that holds mostly one class onto the boundary between
+classes, which makes the classifier less sure. And it can push a drifted class into its neighbour, which makes the
+classifier surer, but leaves the target's sketch as unlike any mix of the sources' classes as it was. So both must agree.
 """
 
 import torch
@@ -9,15 +10,17 @@ from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim.swa_utils import update_bn
 
+import fedrf_kernels as fk
+from fedrf.federation.messages import Sketches
+from fedrf.methods.plus.class_mix import unexplained
 from fedrf.model.network import Model
 from fedrf.model.scaling import Scaler
 
 SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)
-PRICE = 0.1  # Going all the way must cut the classifier's doubt by about this share.
 
 
 @torch.no_grad()
-def restandardise(model: Model, sample: list[Tensor]) -> None:
+def restandardise(model: Model, sample: list[Tensor], sources: Sketches, random: fk.RandomFeatures) -> None:
     """Move the scaler's and the batch norms' statistics part of the way from the sources' to the sample's."""
     statistics = [model.scaler.mean] if isinstance(model.scaler, Scaler) else []
     for module in model.extractor.modules():
@@ -39,9 +42,12 @@ def restandardise(model: Model, sample: list[Tensor]) -> None:
         for each, start, end in zip(statistics, theirs, own, strict=True):
             each.copy_(start.lerp(end, share))
 
-    def cost(share: float) -> float:
+    distance, sureness = {}, {}
+    for share in SHARES:
         move(share)
-        sureness = torch.cat([model.classify(model.embed(x)).softmax(1).amax(1) for x in sample]).mean()
-        return float((1 - sureness).clamp(min=1e-6).log()) + PRICE * share
-
-    move(min(SHARES, key=cost))
+        features = torch.cat([model.embed(x) for x in sample])
+        distance[share] = unexplained(sources.sketch[sources.counts > 0], random.sketch(features).cpu())
+        sureness[share] = float(model.classify(features).softmax(1).amax(1).mean())
+    # An offset is the cause only if undoing it removes most of the distance, and more than sampling could have made.
+    enough = distance[0] / 2 - 1 / len(features) - 1 / int(sources.counts.sum())
+    move(max((share for share in SHARES if not share or distance[share] < enough), key=sureness.__getitem__))

@@ -11,8 +11,8 @@ from fedrf.federation.messages import Sketches
 from fedrf.methods.plus.class_mix import balanced, estimate_mix, logit_offsets, pull_to_sources
 from fedrf.methods.plus.neighbours import propagate
 from fedrf.model.network import Model
+from fedrf.model.scaling import WIDE, Scaler
 
-OVERCONFIDENCE = 2.0  # On images from another domain, a deep network errs about this much more than it expects to.
 TEMPERATURE = 0.3  # Propagation blurs the probabilities, and this makes them sharp again.
 
 
@@ -23,33 +23,46 @@ class Plan(NamedTuple):
         labels: Soft pseudo-labels of the target's sample, ``(rows, classes)``.
         offsets: What is added to the logits while they are learned, ``(classes,)``.
         goal: The sketch that the sources would have with the target's class mix, ``(2N,)``.
-        mix: The estimate of that mix, ``(classes,)``.
     """
 
     labels: Tensor
     offsets: Tensor
     goal: Tensor
-    mix: Tensor
+
+
+def is_table(model: Model) -> bool:
+    """Whether its rows are separate measurements. Neighbours and noise then blur what the classifier tells apart."""
+    return isinstance(model.scaler, Scaler) and len(model.scaler.mean) < WIDE
+
+
+def _per_class(sources: Sketches, features: Tensor, predicted: Tensor, random: fk.RandomFeatures) -> Tensor:
+    """A class that no source could sketch is represented by the target's own rows, and so is left where it is."""
+    own = random.sketch(features, (predicted / predicted.sum(0).clamp(min=1)).to(features.device)).cpu()
+    return torch.where(sources.counts[:-1, None] > 0, sources.sketch[:-1], own)
+
+
+@torch.no_grad()
+def find_mix(model: Model, sample: list[Tensor], sources: Sketches, random: fk.RandomFeatures) -> Tensor:
+    """``estimate_mix`` of the target. The model must still be the sources', or its sketch would fit too well."""
+    features = torch.cat([model.embed(x) for x in sample])
+    predicted = F.one_hot(model.classify(features).argmax(1).cpu(), len(sources.counts) - 1).float()
+    per_class = _per_class(sources, features, predicted, random)
+    return estimate_mix(per_class, sources.counts[:-1], random.transform(features).cpu(), predicted.mean(0))
 
 
 @torch.no_grad()
 def make_plan(model: Model, sample: list[Tensor], sources: Sketches, random: fk.RandomFeatures) -> Plan:
     """From what the model, in evaluation mode, makes of batches of the target's rows, and the sources' sketches."""
     features = torch.cat([model.embed(x) for x in sample])
-    probabilities = model.classify(features).softmax(1).cpu()
-    labels = propagate(probabilities, torch.cat([model.represent(x) for x in sample]).cpu())
+    labels = probabilities = model.classify(features).softmax(1).cpu()
+    if not is_table(model):
+        labels = propagate(probabilities, torch.cat([model.represent(x) for x in sample]).cpu())
     predicted = F.one_hot(labels.argmax(1), labels.shape[1]).float()
-
-    # A class that no source could sketch is represented by the target's own rows, and so is left where it is.
-    own = random.sketch(features, (predicted / predicted.sum(0).clamp(min=1)).to(features.device)).cpu()
-    counts = sources.counts[:-1]
-    per_class = torch.where(counts[:, None] > 0, sources.sketch[:-1], own)
-    mix = estimate_mix(per_class, predicted.mean(0) @ own, predicted.mean(0), counts > 0)
+    counts, mix = sources.counts[:-1], predicted.mean(0)
 
     labels = (labels.log() / TEMPERATURE).softmax(1)
-    assumed = mix
-    error_rate = float(1 - probabilities.amax(1).mean()) * (OVERCONFIDENCE if sample[0].ndim == 4 else 1)
-    if pull := pull_to_sources(mix, counts, error_rate, len(labels)):
+    if pull := pull_to_sources(mix, counts, float(1 - probabilities.amax(1).mean())):
         labels = labels.lerp(balanced(labels, counts / counts.sum()), pull)
-        assumed = mix.lerp(counts / counts.sum(), pull)
-    return Plan(labels, logit_offsets(labels, counts), assumed @ per_class, mix)
+        mix = mix.lerp(counts / counts.sum(), pull)
+    offsets = torch.zeros_like(mix) if is_table(model) else logit_offsets(labels, counts)
+    return Plan(labels, offsets, mix @ _per_class(sources, features, predicted, random))
