@@ -13,12 +13,13 @@ import fedrf_kernels as fk
 from fedrf.config import Config
 from fedrf.devices import choose_device
 from fedrf.errors import InputError
+from fedrf.methods import ONE_ROUND
 from fedrf.report.facts import bytes_text
 from fedrf.run.coordinator import Job, run
 from fedrf.run.folder import REPORT
 
 TARGET = "rotated"
-METHODS = ("source-only", Config.method)
+METHODS = ("source-only", ONE_ROUND, Config.method)
 
 # Each client scans its share of the digits badly, in a way of its own.
 _SCANNERS: dict[str, tuple[str, Callable[[np.ndarray], np.ndarray]]] = {
@@ -71,4 +72,5 @@ def _demonstrate(folder: Path) -> None:
         assert result is not None
         sketches, total = bytes_text(result["traffic"]["sketch"]), bytes_text(sum(result["traffic"].values()))
         lines.append(f"{method:<13}{result['target_accuracy']:>14.1f}%{sketches:>11}{total:>16}")
+    lines.append(f"\n{ONE_ROUND} is our own method, and not the slides'. Each source sends one file, once.")
     print(*lines, "", sep="\n")
