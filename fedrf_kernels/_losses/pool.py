@@ -1,16 +1,17 @@
 """What a loss reads from a few pooled rows: a centre and the median distance. Nothing waits for the device."""
 
+import functools
+
 import torch
 from torch import Tensor
 
 from .._extension import native
 from .._runtime.backends import choose_backend
 from .._runtime.library import define
-from .._runtime.modes import result_dtype
+from .._runtime.modes import eager, lasting_tensors, result_dtype
+from .._runtime.rows import MEDIAN_ROWS
 from .pair import Pair, make_batch
 from .ranks import Ranks
-
-MEDIAN_ROWS = 256
 
 
 def median_bandwidth(
@@ -39,6 +40,14 @@ def _spread(slot: Tensor, count: Tensor | int, quota: Tensor | int) -> Tensor:
     return start + (slot * 2654435761 // 4096) % (end - start).clamp_min(1)
 
 
+def _picks(count: int, quota: int, device: torch.device) -> Tensor:
+    with lasting_tensors():
+        return _spread(torch.arange(quota, device=device), count, quota)
+
+
+_cached_picks = functools.lru_cache(maxsize=16)(_picks)
+
+
 def _running_count(x: Tensor, weights: Tensor | None) -> tuple[Tensor | None, Tensor]:
     """For each row, the rows of nonzero weight up to it (None if all are); and their number."""
     if weights is None or x.shape[0] == 0:
@@ -58,8 +67,8 @@ def sample_rows(pair: Pair, size: int, ranks: Ranks | None = None) -> Tensor:
     if pair.x_weights is None and pair.y_weights is None and ranks is None and not torch.compiler.is_compiling():
         total = len(x) + len(y)
         if total > size:
-            quotas = (len(x) * size // total, len(y) * size // total)
-            x, y = (s[_spread(torch.arange(q, device=device), len(s), q)] for s, q in zip((x, y), quotas, strict=True))
+            picks = _cached_picks if eager(device) and x.is_cpu and type(x) is Tensor else _picks
+            x, y = (side.index_select(0, picks(len(side), len(side) * size // total, device)) for side in (x, y))
         return torch.cat([x, y]).to(dtype)
 
     running, own_counts = zip(*(_running_count(rows, weights) for rows, weights in pair.sides()), strict=True)
@@ -89,12 +98,12 @@ def center(pair: Pair) -> Tensor | None:
     """
     if pair.x.dtype.itemsize < 4:
         return None
-    if pair.x_weights is None and pair.y_weights is None and pair.x.shape[0] > 0 and pair.y.shape[0] > 0:
-        x, y = pair.x.detach(), pair.y.detach()
+    x, y = pair.x.detach(), pair.y.detach()
+    if pair.x_weights is None and pair.y_weights is None and min(x.shape[0], y.shape[0]) > 1:
         a, b, c = x[0], x[-1], y[0]
     else:
-        rows = sample_rows(pair._replace(x_weights=_or_ones(pair.x, pair.x_weights)), 4)[:3]
-        a, b, c = torch.where(rows.isnan(), rows[0], rows)
+        rows = sample_rows(pair._replace(x_weights=_or_ones(x, pair.x_weights)), 4)
+        a, b, c = torch.where(rows[:3].isnan(), rows[0], rows[:3])
     return a.clamp(torch.minimum(b, c), torch.maximum(b, c)).nan_to_num(0.0, 0.0, 0.0)
 
 
@@ -103,18 +112,38 @@ def _or_ones(x: Tensor, weights: Tensor | None) -> Tensor:
 
 
 def _median_distance(rows: Tensor) -> Tensor:
-    """The median of the distances above 0, or NaN. By direct differences: a Gram matrix misses equal rows."""
+    """The median of each set's distances above 0, or NaN. By direct differences: a Gram matrix misses equal rows."""
     if rows.is_cpu and choose_backend("auto", rows.device, rows.dtype) == "cpp":
         return native().cpu_median_distance(rows)
-    distances = torch.nn.functional.pdist(rows.contiguous())
+    if rows.ndim == 2:
+        distances = torch.nn.functional.pdist(rows.contiguous())
+    else:
+        distances = torch.cdist(rows, rows, compute_mode="donot_use_mm_for_euclid_dist").triu().flatten(1)
     counted = distances > 0
-    ordered = torch.cat([distances.where(counted, torch.nan), rows.new_full((1,), torch.nan)]).sort().values
-    return ordered.gather(0, ((counted.sum(0, keepdim=True) - 1) // 2).clamp_min(0)).reshape(())
+    ordered = torch.nn.functional.pad(distances.where(counted, torch.nan), (0, 1), value=torch.nan).sort().values
+    return ordered.gather(-1, ((counted.sum(-1, keepdim=True) - 1) // 2).clamp_min(0)).reshape(rows.shape[:-2])
 
 
-median_distance = define("median_distance(Tensor rows) -> Tensor", _median_distance, lambda rows: rows.new_empty(()))
+median_distance = define(
+    "median_distance(Tensor rows) -> Tensor", _median_distance, lambda rows: rows.new_empty(rows.shape[:-2])
+)
 
 
 def median(pair: Pair, ranks: Ranks | None = None) -> Tensor:
+    return _usable(median_distance(sample_rows(pair, MEDIAN_ROWS, ranks)))
+
+
+def medians(x: Tensor, y: Tensor, x_weights: Tensor | None, y_weights: Tensor | None) -> Tensor:
+    """The same for each set of a batch."""
+    given = [tensor.detach() for tensor in (x, y, x_weights, y_weights) if tensor is not None]
+
+    def sample(x: Tensor, y: Tensor, *weights: Tensor) -> Tensor:
+        first, second = None if x_weights is None else weights[0], None if y_weights is None else weights[-1]
+        return sample_rows(Pair(x, y, first, second), min(MEDIAN_ROWS, x.shape[0] + y.shape[0]))
+
+    return _usable(median_distance(torch.func.vmap(sample)(*given)))
+
+
+def _usable(median: Tensor) -> Tensor:
     """1 for equal rows. NaN if the distances overflow, where an infinite bandwidth would give a loss of 0."""
-    return median_distance(sample_rows(pair, MEDIAN_ROWS, ranks)).nan_to_num(nan=1.0, posinf=torch.nan)
+    return median.nan_to_num(nan=1.0, posinf=torch.nan)
