@@ -19,7 +19,7 @@ from fedrf.run import control
 from fedrf.run.coordinator import Job, run
 from tests.release import cases
 from tests.release.cases import FILES
-from tests.release.test_release import EXPECTED, TRAINED, close, known_part
+from tests.release.test_release import EXPECTED, TRAINED, amended, close, known_part
 
 EXCHANGES = defaultdict(lambda: {"request": {}, "reply": {}})
 for key, message in sorted(safetensors.torch.load_file(FILES / "messages.safetensors").items()):
@@ -44,23 +44,31 @@ def assert_says_the_same(found, recorded):
     assert known_part(content_of(found), expected) == close(expected, TRAINED)
 
 
-def replay(folder, numbers, names):
-    for number in numbers:
-        for name in EXCHANGES[number]["request"].keys() & names:
-            own = {"data": str(FILES / f"data/{name}.csv"), "out": str(folder), "device": "cpu"}
-            reply = node.answer(name, EXCHANGES[number]["request"][name], own)
-            assert_says_the_same(reply, EXCHANGES[number]["reply"][name])
+def replies(folder, numbers, name):
+    """What a site answers now, and what it answered then, by the number of the exchange."""
+    found, old = {}, {}
+    own = {"data": str(FILES / f"data/{name}.csv"), "out": str(folder), "device": "cpu"}
+    for number in (number for number in numbers if name in EXCHANGES[number]["request"]):
+        old[str(number)] = recorded = content_of(EXCHANGES[number]["reply"][name])
+        reply = content_of(node.answer(name, EXCHANGES[number]["request"][name], own))
+        found[str(number)] = known_part(dict.fromkeys(recorded) | reply, recorded)
+    return found, old
+
+
+def replay(folder, numbers, name):
+    found, old = replies(folder, numbers, name)
+    assert found == close(amended(old, f"site {name} from {numbers[0]}"), TRAINED)
 
 
 @pytest.mark.parametrize("name", ["a", "c"])
 def test_a_site_answers_as_it_did(tmp_path, name):
     assert len(EXCHANGES) == 8
-    replay(tmp_path, range(8), {name})
+    replay(tmp_path, range(8), name)
 
 
 def test_a_node_goes_on_from_the_state_on_its_disk(tmp_path):
     shutil.copy(FILES / "site.safetensors", tmp_path)
-    replay(tmp_path, range(5, 8), {"c"})
+    replay(tmp_path, range(5, 8), "c")
     assert fedrf.load(tmp_path).classes == ["sick", "well"]
 
 
@@ -103,7 +111,8 @@ def resume_in_a_later_release(out, config, options):
 
 def test_a_setting_that_was_added_later_does_not_stop_an_old_run(tmp_path):
     resume_in_a_later_release(tmp_path, {}, {})
-    assert cases.logits_of(fedrf.load(tmp_path)) == close(EXPECTED["logits"]["fedrf-plus"], TRAINED)
+    logits = {"logits": EXPECTED["logits"]["fedrf-plus"]}
+    assert cases.logits_of(fedrf.load(tmp_path)) == close(amended(logits, "fedrf-plus-4")["logits"], TRAINED)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,10 @@
 """What the first release wrote still opens, and its seeds give what they gave."""
 
+import copy
 import json
 import shutil
+from functools import reduce
+from operator import getitem
 
 import pytest
 import torch
@@ -13,6 +16,8 @@ from tests.release.cases import FILES, name_of
 from tests.support import succeed
 
 EXPECTED = json.loads((FILES / "expected.json").read_text())
+# The target of fedrf-plus adapts otherwise than it did. repin.py writes just the values that this changes.
+CHANGED = json.loads((FILES / "changed.json").read_text())
 # Other instruction sets round differently. Opening a model repeats one forward pass, and training some dozens of steps.
 OPENED, TRAINED = 1e-4, 1e-3
 
@@ -33,6 +38,31 @@ def known_part(found, expected):
     return found
 
 
+def amended(old, name):
+    """The release's values, with those that ``CHANGED[name]`` has in their place."""
+    old = copy.deepcopy(old)
+    for (*path, last), value in CHANGED.get(name, ()):
+        if (path or [last])[0] in old:
+            reduce(getitem, path, old)[last] = value
+    return old
+
+
+def resumed(folder, cut):
+    """What a checkpoint of the release ends in, and what its unbroken run did."""
+    method, done = cut
+    shutil.copy(FILES / f"checkpoints/{name_of(cut)}.safetensors", folder / "checkpoint.safetensors")
+    shown = succeed(*cases.train_command(method, folder)[:-1], "--resume").err
+    assert shown.split("/6 [")[0].endswith(f" {done}"), "the progress bar starts where the checkpoint was cut"
+    (result, metrics), (old_result, old_metrics) = records_of(folder), records_of(FILES / method)
+    metrics = [known_part(*pair) for pair in zip(metrics, old_metrics, strict=True)]
+    found = {
+        "logits": cases.logits_of(fedrf.load(folder)),
+        "result": known_part(result, old_result),
+        "metrics": metrics,
+    }
+    return found, {"logits": EXPECTED["logits"][method], "result": old_result, "metrics": old_metrics}
+
+
 def records_of(folder):
     result = json.loads((folder / "result.json").read_text())
     # The back end is the machine's, and the last message holds floats as text, whose lengths follow their rounding.
@@ -49,14 +79,8 @@ def test_a_model_predicts_what_it_did(method):
 
 @pytest.mark.parametrize("cut", cases.CUTS, ids=name_of)
 def test_a_checkpoint_resumes_to_the_model_and_the_result_of_the_unbroken_run(tmp_path, cut):
-    method, done = cut
-    shutil.copy(FILES / f"checkpoints/{name_of(cut)}.safetensors", tmp_path / "checkpoint.safetensors")
-    shown = succeed(*cases.train_command(method, tmp_path)[:-1], "--resume").err
-    assert shown.split("/6 [")[0].endswith(f" {done}"), "the progress bar starts where the checkpoint was cut"
-    assert cases.logits_of(fedrf.load(tmp_path)) == close(EXPECTED["logits"][method], TRAINED)
-    (result, metrics), (old_result, old_metrics) = records_of(tmp_path), records_of(FILES / method)
-    assert known_part(result, old_result) == close(old_result, TRAINED)
-    assert [known_part(*pair) for pair in zip(metrics, old_metrics, strict=True)] == close(old_metrics, TRAINED)
+    found, old = resumed(tmp_path, cut)
+    assert found == close(amended(old, name_of(cut)), TRAINED)
 
 
 def test_a_sketch_file_keeps_its_frequencies_scaling_and_categories(tmp_path):
@@ -88,4 +112,6 @@ def test_a_loaded_model_and_a_backbones_first_layer_open_after_torch_save():
 
 @pytest.mark.parametrize("case", cases.SEEDED, ids=name_of)
 def test_a_seed_gives_what_it_gave(case):
-    assert cases.values_of(cases.fit(*case), case[1]) == close(EXPECTED["seeds"][name_of(case)], TRAINED)
+    assert cases.values_of(cases.fit(*case), case[1]) == close(
+        amended(EXPECTED["seeds"][name_of(case)], name_of(case)), TRAINED
+    )
