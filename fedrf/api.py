@@ -1,9 +1,11 @@
 """Training from Python, in one process."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from numbers import Integral
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -11,14 +13,31 @@ from torch.utils.data import Dataset
 
 from fedrf.config import Config
 from fedrf.data.datasets import count_classes, rows_of
+from fedrf.data.options import ReadOptions
 from fedrf.engines.local import federate
-from fedrf.errors import check_target, listing
+from fedrf.errors import InputError, check_target, listing
+from fedrf.federation.assessment import assess
+from fedrf.federation.averaging import class_mixes
 from fedrf.methods import ONE_ROUND, method_of
 from fedrf.methods.once.in_memory import fit_once
-from fedrf.methods.once.solution import history_of
-from fedrf.model.network import trying_extractor
+from fedrf.methods.once.layout import Placed
+from fedrf.methods.once.network import OneRoundModel
+from fedrf.methods.once.solution import history_of, priors_of
+from fedrf.model.network import Model, trying_extractor
+from fedrf.model.priors import Priors
 from fedrf.model.scoring import score
+from fedrf.predict import save_model
+from fedrf.run.folder import CHECKPOINT, RESULT
 from fedrf.train import train
+
+
+class _Recipe(NamedTuple):
+    """What a model's file needs besides the weights."""
+
+    config: Config
+    shape: tuple[int, ...]
+    own_extractor: bool
+    priors: Priors | None
 
 
 @dataclass(frozen=True)
@@ -36,6 +55,41 @@ class Result:
     target_accuracy: float | None
     summary: dict[str, Any]
     history: list[dict[str, Any]]
+    _recipe: _Recipe | None = field(default=None, repr=False, compare=False)
+
+    def save(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        columns: Sequence[str] | None = None,
+        classes: Sequence[str] | None = None,
+    ) -> None:
+        """Write the model, for ``fedrf.load`` and ``fedrf predict``. It replaces one that was saved there before.
+
+        Args:
+            columns: The names of a sample's numbers, by which tables are matched. They default to "0", "1" and so on.
+            classes: The names of the class numbers.
+        """
+        if self._recipe is None or not isinstance(self.model, Model | OneRoundModel):
+            raise ValueError("This result lacks its settings, as those of the first release do. Call fit again.")
+        out, (config, shape, own_extractor, priors) = Path(folder), self._recipe
+        if (out / RESULT).exists() or (out / CHECKPOINT).exists():
+            raise InputError(f"{out} holds a run of fedrf train, whose report would no longer be true. Save elsewhere.")
+        schema = Placed.of_samples(shape, images=not own_extractor)
+        outputs = len(self.model.bias) if isinstance(self.model, OneRoundModel) else self.model.classifier.out_features
+        schema = replace(
+            schema, columns=_names("columns", columns, len(schema.columns)), classes=_names("classes", classes, outputs)
+        )
+        out.mkdir(parents=True, exist_ok=True)
+        samples = {"shape": shape, "own_extractor": own_extractor}
+        save_model(out, self.model, config, schema, ReadOptions(), priors, samples)
+
+
+def _names(kind: str, given: Sequence[str] | None, count: int) -> list[str]:
+    names = [str(name) for name in (range(count) if given is None else given)]
+    if not len(names) == len(set(names)) == count:
+        raise ValueError(f"{kind} must hold {count:,} different names, not {listing(names) or 'none'}.")
+    return names
 
 
 def fit(
@@ -57,7 +111,8 @@ def fit(
         extractor: Your network, from samples to features of any width. Each client trains a copy, and yours is
             left as it is. Its frozen layers stay in evaluation mode. ``fedrf-once`` trains none of it.
             Without one, samples are raw numbers ``(columns,)`` or ``uint8`` images ``(3, h, w)``.
-        num_classes: Give it to skip the pass over the sources that counts the classes and looks for NaN.
+        num_classes: Give it to skip the pass over the sources that counts the classes and looks for NaN. Their
+            shares then come from a sample, unless the data set is a ``TensorDataset``.
         config: The settings; ``Config()`` by default.
     """
     arguments: dict[str, Any] = {"clients": (clients, Mapping), "extractor": (extractor, nn.Module)}
@@ -72,11 +127,14 @@ def fit(
         raise ValueError(f"Two clients have the same name as text: {listing(clients, 20, repr)}.")
     check_target(target, rows)
     given = None if num_classes is None else int(num_classes)
-    num_classes = count_classes(rows, target, given) if config.task == Config.task else 0
+    counts = count_classes(rows, target, given) if config.task == Config.task else []
+    shape, num_classes = rows[target].shape, len(counts[0]) if counts else 0
     if config.method == ONE_ROUND:
         solved, found = fit_once(rows, target, extractor, num_classes, config)
-        return Result(solved, (found["target_scores"] or {}).get("accuracy"), found, history_of(found))
+        recipe = _Recipe(config, shape, extractor is not None, priors_of(found, config.task))
+        return Result(solved, (found["target_scores"] or {}).get("accuracy"), found, history_of(found), recipe)
     server, engine = federate(rows, target, num_classes, method_of(config), extractor)
+    server.findings |= class_mixes(counts, config.weight_cap)
     for name, client in engine.clients.items():
         with trying_extractor(f"the samples of {name}"), torch.no_grad():
             client.model(next(rows[name].scan(2)).x)
@@ -84,4 +142,6 @@ def fit(
     model = engine.clients[target].model
     scores = score(model, rows[target])
     accuracy = scores["accuracy"] if scores else None
-    return Result(model, accuracy, server.summary() | {"target_scores": scores}, history)
+    found, priors = assess(engine.clients[target], Placed.of_samples(shape), server.summary(), server.moments)
+    recipe = _Recipe(config, shape, extractor is not None, priors)
+    return Result(model, accuracy, found | {"target_scores": scores}, history, recipe)

@@ -9,6 +9,7 @@ from typing import Any
 from fedrf.errors import InputError
 from fedrf.methods import METHODS, ONE_ROUND
 
+PRIORS = ("equal", "sources", "estimated")
 PROTOCOLS = ("I", "II", "III")
 TYPE_NAMES = {int: "a whole number", float: "a number", str: "text", bool: "true or false", tuple: "a list of names"}
 _BOUNDS: dict[str, Any] = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
@@ -80,6 +81,13 @@ class Config(Settings):
     )
     rounds: int = setting(40, "rounds of messages, the warm-up included", at_least=1)
     local_steps: int = setting(10, "optimiser steps that a client takes in a round", at_least=1)
+    epochs: float = setting(
+        0.0,
+        "passes over the largest source, which set the sources' steps in a round; 0 lets the default steps grow to "
+        "one pass",
+        at_least=0,
+        at_most=10**6,
+    )
     warmup: float = setting(0.75, "share of the rounds that train on the sources' labels alone", at_least=0, below=1)
     classifier_interval: int = setting(100, "T_C: rounds between averages of the classifier under III", at_least=1)
     subset_size: int = setting(0, "sources in a round under II and III; 0 draws the size anew each round", at_least=0)
@@ -87,6 +95,10 @@ class Config(Settings):
     batch_size: int = setting(64, "rows in a step", at_least=2)
     learning_rate: float = setting(3e-3, "Adam's largest step size", above=0)
     feature_dim: int = setting(128, "width of the features that are sketched and classified", at_least=2, at_most=8192)
+    wide_columns: int = setting(
+        256, "from this many columns, a row is one feature vector for a linear extractor, not a table's", at_least=1
+    )
+    weight_cap: int = setting(200, "rows beyond which a client gains no weight in averages; 0 for no cap", at_least=0)
     num_frequencies: int = setting(512, "N: a sketch holds 2N numbers", at_least=1, at_most=65536)
     mmd_weight: float = setting(1.0, "λ: the weight of RF-MMD in the loss", at_least=0)
     holdout: float = setting(

@@ -1,37 +1,36 @@
-"""A trained model with its preprocessing: saving it, loading it, and predicting for files."""
+"""A trained model with its preprocessing: calling it, saving it and loading it."""
 
-import csv
+import json
 import logging
 import os
-import re
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import asdict, replace
-from itertools import count
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any, TextIO
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedrf.config import Config
+from fedrf.config import PRIORS, Config
 from fedrf.data.client_data import unseen_notes
 from fedrf.data.formats.blocks import Block
 from fedrf.data.formats.parquet import ParquetFile
 from fedrf.data.options import NO_LABEL, ReadOptions
-from fedrf.data.reader import Reader, check_columns
+from fedrf.data.reader import check_columns
 from fedrf.data.rows import rows_per_batch
 from fedrf.data.schema import Schema
 from fedrf.errors import InputError, listing, reading
 from fedrf.methods import ONE_ROUND, method_of
-from fedrf.methods.once.layout import Layout
+from fedrf.methods.once.layout import Layout, Placed
 from fedrf.methods.once.network import OneRoundModel
 from fedrf.model.network import Model, build_model
+from fedrf.model.priors import Priors
 from fedrf.run.folder import CACHE, CHECKPOINT, MODEL, MODEL_FORMAT, RESULT
 
 _LINKS: dict[str, Any] = {"classification": nn.Softmax(1), "multilabel": nn.Sigmoid(), "regression": nn.Identity()}
+_NOT_FINITE = "The rows hold NaN or infinity, and the model was not trained with --missing mean."
 
 logger = logging.getLogger("fedrf")
 
@@ -44,6 +43,8 @@ class Classifier(nn.Module):
     size: ``uint8``, or floats from 0 to 1. Under the task ``multilabel`` each logit stands alone, and a regression
     gives its predictions, ``(n, 1)``.
 
+    ``torch.export.export`` and ``torch.onnx.export`` take it as it is, with ``encode(samples)`` as the example input.
+
     Attributes:
         classes: The class names, in the order of the logits.
         columns: The names of the input's columns; empty for images.
@@ -53,6 +54,7 @@ class Classifier(nn.Module):
     order: Tensor
     offset: Tensor
     fill: Tensor
+    _priors: Priors | None = None
 
     def __init__(self, network: Model | OneRoundModel, schema: Schema, options: ReadOptions) -> None:
         super().__init__()
@@ -69,8 +71,66 @@ class Classifier(nn.Module):
     def _task(self) -> str:
         return getattr(self.network, "task", Config.task)
 
+    @property
+    def categories(self) -> dict[str, list[str]]:
+        """The values of each text column."""
+        return {name: list(values) for name, values in self._schema.categories.items()}
+
     def forward(self, samples: Any) -> Tensor:
         return self.network(self._prepare(samples))
+
+    @torch.no_grad()
+    def predict_proba(self, samples: Any, *, prior: str | None = None) -> np.ndarray:
+        """Probabilities ``(n, classes)``, for the class shares ``prior``: "equal", "sources" or "estimated".
+
+        The default is the model's own: the sources' under ``fedrf-once``, and equal shares under the other methods.
+        """
+        if self._task == "regression":
+            raise InputError("A regression has no probabilities. Call the model for its predictions.")
+        prior, x = self._checked_prior(prior), self._prepare(samples)
+        if x.is_floating_point() and not isinstance(self.network, OneRoundModel) and not x.isfinite().all():
+            raise InputError(_NOT_FINITE)
+        logits = torch.cat([self.network(part).cpu() for part in x.split(rows_per_batch(tuple(x.shape[1:])))])
+        return _LINKS[self._task](self._for_prior(logits, prior)).numpy()
+
+    def encode(self, samples: Any) -> Tensor:
+        """The samples as an exported model takes them.
+
+        A table becomes float64 in the order of ``columns``, with NaN for a gap, and for text its place among the
+        column's ``categories``, or -1. Images become ``uint8``, at the model's size.
+        """
+        if not hasattr(samples, "to_parquet"):
+            x = self._prepare(samples)  # It refuses what the model cannot take.
+            return torch.as_tensor(np.array(samples), dtype=torch.float64) if self.columns else x
+        layout, names = (
+            Layout.of(self.columns, self._schema.categories),
+            [*self._schema.numbers, *self._schema.categories],
+        )
+        parts = [np.empty((0, len(names))), *map(layout.encode, self._blocks(samples))]
+        places = {name: place for place, name in enumerate(names)}
+        return torch.from_numpy(np.concatenate(parts)[:, [places[name] for name in self.columns]]).contiguous()
+
+    def _checked_prior(self, prior: str | None) -> str | None:
+        if prior is None:
+            return self._priors and self._priors.own
+        if prior not in PRIORS:
+            raise InputError(f"prior must be one of {', '.join(PRIORS)}, not {prior!r}.")
+        if self._task != Config.task:
+            raise InputError(f"A prior is for classes, and this model's task is {self._task}.")
+        if self._priors is None and prior != "equal":
+            raise InputError("This model's file does not hold the sources' class shares. Train it anew for a prior.")
+        if prior == "estimated" and self._priors and self._priors.target_mix is None:
+            logger.warning("This model has no estimate of the target's class mix, so the sources' stands in.")
+        return prior
+
+    def _for_prior(self, logits: Tensor, prior: str | None) -> Tensor:
+        return self._priors.apply(logits, prior) if self._priors and prior else logits
+
+    def _reading(self, flags: Mapping[str, Any]) -> ReadOptions:
+        """The options for a file: those of training, with these flags."""
+        if not (self.columns or self._schema.image_size):
+            raise InputError("This model takes tensors of its own shape, not files. Use fedrf.load.")
+        return replace(self._options, **{**flags, "ignore": (*self._options.ignore, *flags.get("ignore", ()))})
 
     def features(self, samples: Any) -> Tensor:
         """The features that the classifier sees."""
@@ -80,20 +140,29 @@ class Classifier(nn.Module):
         if hasattr(samples, "to_parquet"):
             return self._from_frame(samples)
         x = samples if isinstance(samples, Tensor) else torch.tensor(np.ascontiguousarray(samples))
-        if self._schema.image_size:
+        schema, exporting = self._schema, torch.compiler.is_exporting()
+        if schema.image_size and not exporting:
             return self._from_images(x).to(self.order.device)
-        if self._schema.categories:
-            raise InputError(f"The model takes text in {listing(self._schema.categories)}: pass a pandas DataFrame.")
+        if not self.columns:
+            return x
+        if schema.categories and not exporting:
+            raise InputError(f"The model takes text in {listing(schema.categories)}: pass a pandas DataFrame.")
         if x.ndim != 2 or x.shape[1] != len(self.columns):
             raise InputError(f"The model takes rows of shape (n, {len(self.columns)}), not {tuple(x.shape)}.")
-        x = x.to(self.order.device)[:, self.order]
+        x = x.to(self.order.device)
+        codes = [x[:, self.columns.index(name), None] for name in schema.categories]
+        x = x[:, self.order]
         if isinstance(self.network, OneRoundModel):  # Its features deal with gaps, and with columns far from zero.
-            if not (self._options.fills or x.isfinite().all()):
-                raise InputError("The rows hold NaN or infinity, and the model was not trained with --missing mean.")
-            return x.double().where(x.isfinite(), torch.nan)
+            if not (exporting or self._options.fills or x.isfinite().all()):
+                raise InputError(_NOT_FINITE)
+            x = x if self.network.frozen is not None else x.double().where(x.isfinite(), torch.nan)
+            return torch.cat([x, *(each.double() for each in codes)], 1)
+        if isinstance(schema, Placed):
+            return x
+        flags = [~x[:, place, None].isfinite() for place in schema.flagged]
         if self._options.fills:
-            x = torch.where(x.isfinite(), x, self.fill)
-        return (x - self.offset).float()
+            x = torch.where(x.isfinite(), x.double(), self.fill)
+        return schema.expand(torch.cat([each.float() for each in (x - self.offset, *codes, *flags)], 1))
 
     def _from_images(self, images: Tensor) -> Tensor:
         from fedrf.data.images import fit_arrays  # torchvision takes seconds to import.
@@ -105,7 +174,7 @@ class Classifier(nn.Module):
             raise InputError("Pixels must be whole numbers from 0 to 255, or floats from 0 to 1.")
         return torch.from_numpy(fit_arrays(images.detach().float().cpu().numpy(), white, self._schema.image_size))
 
-    def _from_frame(self, frame: Any) -> Tensor:
+    def _blocks(self, frame: Any) -> Iterator[Block]:
         """By way of Parquet, so that a data frame is read exactly as a file is."""
         name = Path("The data frame")
         frame = frame.rename(columns=str)
@@ -113,37 +182,58 @@ class Classifier(nn.Module):
             content = frame.to_parquet(index=False)
         table = ParquetFile(name, self._options, content)
         check_columns(name, table.columns, "the model", self.columns or None, exact=False)
-        encoded = [np.empty((0, len(self.columns)), np.float32)]
         for block in table.blocks(self._schema.selection()):
-            encoded.append(self._schema.encode(block))
             for note in unseen_notes(name, self._schema.unseen(block)):
                 logger.warning("%s", note)
-        return self._schema.expand(torch.from_numpy(np.concatenate(encoded)).to(self.order.device))
+            yield block
+
+    def _from_frame(self, frame: Any) -> Tensor:
+        empty = np.empty((0, len(self.columns) + len(self._schema.flagged)), np.float32)
+        encoded = np.concatenate([empty, *map(self._schema.encode, self._blocks(frame))])
+        return self._schema.expand(torch.from_numpy(encoded).to(self.order.device))
+
+    def _stored_logits(self, encoded: Tensor, prior: str | None) -> Tensor:
+        """Of rows as the schema encodes them."""
+        if isinstance(self._schema, Placed) and not encoded.isfinite().all():
+            raise InputError(_NOT_FINITE)
+        logits = self.network(self._schema.expand(encoded.to(self.order.device))).cpu()
+        if logits.isnan().any():
+            raise InputError("The model gives NaN, so its file is damaged. Restore it from a copy, or train anew.")
+        return self._for_prior(logits, prior)
 
     @torch.no_grad()
-    def _probabilities(self, block: Block) -> Iterator[np.ndarray]:
+    def _probabilities(self, block: Block, prior: str | None = None) -> Iterator[np.ndarray]:
         """In parts, each of a bounded size however many classes there are."""
         rows = min(rows_per_batch(self._schema.shape), rows_per_batch((4 * len(self.classes),)))
         for part in torch.from_numpy(self._schema.encode(block)).split(rows):
-            scores = self.network(self._schema.expand(part.to(self.order.device))).cpu()
-            shares = _LINKS[self._task](scores).numpy()
-            if not np.isfinite(shares).all():
-                raise InputError("The model gives NaN, so its file is damaged. Restore it from a copy, or train anew.")
-            yield shares
+            yield _LINKS[self._task](self._stored_logits(part, prior)).numpy()
 
 
-def save_model(out: Path, model: Model | OneRoundModel, config: Config, schema: Schema, options: ReadOptions) -> None:
+def save_model(
+    out: Path,
+    model: Model | OneRoundModel,
+    config: Config,
+    schema: Schema,
+    options: ReadOptions,
+    priors: Priors | None = None,
+    samples: dict[str, Any] | None = None,
+) -> None:
+    """``samples`` has the ``shape`` of those that ``fit`` got, and whether they went to an ``own_extractor``."""
     kept = {name: getattr(options, name) for name in ("label", "ignore", "missing", "header")}
     state = {"config": asdict(config), "schema": schema.state(), "options": kept, "weights": model.state_dict()}
+    state |= {"priors": priors and priors._asdict(), "samples": samples}
     if isinstance(model, OneRoundModel):
         state["features"] = model.fixed.state()
     MODEL_FORMAT.save(out / MODEL, state)
 
 
-def load(folder: str | os.PathLike[str]) -> Classifier:
-    """The model that ``fedrf train`` wrote to ``folder``, on the CPU and in evaluation mode.
+def load(folder: str | os.PathLike[str], *, extractor: nn.Module | None = None) -> Classifier:
+    """The model that ``fedrf train``, ``fedrf adapt`` or ``fit(...).save`` wrote, on the CPU and in evaluation mode.
 
     ``model(samples)`` gives logits, and ``model.classes`` their names. Nothing is downloaded or unpickled.
+
+    Args:
+        extractor: If ``fit`` got one, a module of the same build. A copy of it gets the saved weights.
     """
     path = Path(folder) if Path(folder).is_file() else Path(folder) / MODEL
     if not path.exists():
@@ -152,71 +242,33 @@ def load(folder: str | os.PathLike[str]) -> Classifier:
     state = MODEL_FORMAT.load(path)
     if (path.parent / CHECKPOINT).exists() and (path.parent / CACHE).exists() and not (path.parent / RESULT).exists():
         logger.warning("The run in %s is unfinished, so this may be the model of the one before it.", path.parent)
-    with reading(path, "a fedrf model"):
-        schema, config = Schema.from_state(state["schema"]), Config(**state["config"])
+    with reading(path, "a fedrf model" + " with this extractor" * (extractor is not None)):
+        samples, config = state.get("samples") or {}, Config(**state["config"])
+        if extractor is None and samples.get("own_extractor"):
+            raise InputError(f"{folder} holds your own network's weights: call fedrf.load(folder, extractor=module).")
+        if extractor is not None and not samples.get("own_extractor"):
+            raise InputError(f"The model in {folder} has no extractor of yours. Load it without one.")
+        kind = Placed if samples else Layout if config.method == ONE_ROUND else Schema
+        schema = kind.from_state(state["schema"])
+        network: Model | OneRoundModel
+        shape, outputs = tuple(samples.get("shape", schema.shape)), len(schema.classes)
         if config.method == ONE_ROUND:
-            solved = OneRoundModel.from_state(state, config, len(schema.classes), images=bool(schema.image_size))
-            return Classifier(solved, Layout.from_state(state["schema"]), ReadOptions(**state["options"])).eval()
-        network = build_model(schema.shape, len(schema.classes), config, method_of(config).projection, pretrained=False)
-        network.load_state_dict(state["weights"])
-        return Classifier(network, schema, ReadOptions(**state["options"])).eval()
-
-
-def _as_text(cell: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula, unless an apostrophe precedes it."""
-    is_formula = cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r"))
-    return f"'{cell}" if is_formula and not re.fullmatch(r"[+-]\d*\.?\d+", cell) else cell
-
-
-def _outputs(model: Classifier) -> tuple[list[str], Callable[[list[float]], list[str]]]:
-    """The titles of the columns that the model fills, and the way from one row's numbers to their cells."""
-    if model._task == "regression":
-        return ["prediction"], lambda row: [f"{row[0]:.12g}"]
-    classes, several = model.classes, model._task == "multilabel"
-    texts = [_as_text(name) for name in classes]
-
-    def cells(shares: list[float]) -> list[str]:
-        if several:
-            chosen = _as_text(";".join(name for name, share in zip(classes, shares, strict=True) if share > 0.5))
+            network = OneRoundModel.from_state(state, config, outputs, images=len(shape) > 1, extractor=extractor)
         else:
-            chosen = texts[shares.index(max(shares))]
-        return [chosen, *(f"{share:.7g}" for share in shares)]
+            projection = method_of(config).projection
+            network = build_model(shape, outputs, config, projection, extractor=extractor, pretrained=False)
+            network.load_state_dict(state["weights"])
+        model = Classifier(network, schema, ReadOptions(**state["options"])).eval()
+        model._priors = Priors(**state["priors"]) if state.get("priors") else None
+    if "priors" not in state:
+        model._priors = _priors_beside(path, model.classes)
+    return model
 
-    return ["labels" if several else "class", *(f"p_{name}" for name in classes)], cells
 
-
-def write_predictions(
-    model: Classifier, path: Path, output: TextIO, *, id: str = "", **options: Any
-) -> tuple[int, str]:
-    """Write a CSV line for each row of ``path``. Return their number, and what was read. See ``ReadOptions``."""
-    options["ignore"] = (*model._options.ignore, *options.get("ignore", ()))
-    reader, schema = Reader(path, replace(model._options, **options)), model._schema
-    keys = [id] if id else ["file"] if reader.first.image_paths else ["file", "row"] if path.is_dir() else ["row"]
-    titles, cells = _outputs(model)
-    header = [*map(_as_text, keys), *titles]
-    # The writer quotes only the line breaks that its own line end has.
-    writer = csv.writer(SimpleNamespace(write=lambda line: output.write(line[:-2] + "\n")), lineterminator="\r\n")
-    written: dict[Path, int] = defaultdict(int)
-    unseen: dict[str, set[str]] = defaultdict(set)
-    filled = 0
-    selection = schema.selection(id)._replace(several_labels=model._task == "multilabel")
-    for shard, block in reader.blocks(selection, owner="the model"):
-        if block.ids is not None:
-            names: Any = ([_as_text(name)] for name in block.ids)
-        else:
-            file = [_as_text(shard.path.relative_to(path).as_posix())] if path.is_dir() else []
-            names = ([*file, row] for row in count(written.get(shard.path, 0)))
-        for part in model._probabilities(block):
-            if not written:
-                writer.writerow(header)
-            written[shard.path] += len(part)
-            writer.writerows([*name, *cells(row)] for row, name in zip(part.tolist(), names, strict=False))
-        filled += 0 if schema.image_size else int(np.isnan(block.values).sum())
-        for column, values in schema.unseen(block).items():
-            unseen[column].update(sorted(values)[: max(0, 1000 - len(unseen[column]))])
-    if not written:
-        raise InputError(f"{path} has no rows.")
-    filling = [f"{path}: filled in {filled:,} values that were missing or not numbers."] if filled else []
-    for note in (*reader.notes, *filling, *unseen_notes(path, unseen)):
-        logger.warning("%s", note)
-    return sum(written.values()), reader.summary(model.columns)
+def _priors_beside(path: Path, classes: list[str]) -> Priors | None:
+    """The first release kept the class shares in result.json alone."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        result = json.loads(path.with_name(RESULT).read_text(encoding="utf-8"))
+        if result["classes"] == classes and result["source_mix"]:
+            return Priors("equal", result["source_mix"])
+    return None

@@ -6,7 +6,7 @@ from itertools import groupby
 from pathlib import Path
 
 from bench.tables import report, sites
-from bench.tables.data import FOLDERS, IMAGES
+from bench.tables.data import FOLDERS, IMAGES, client_names
 from bench.tables.federation import WarmUps
 from bench.tables.images import run_on_images
 from bench.tables.plan import PARTS, planned_runs
@@ -27,8 +27,8 @@ def main(arguments: list[str] | None = None) -> None:
     results, on_tables = options.results / "tables_runs.csv", options.results / "tables_sites.csv"
 
     if options.data is not None:
-        if not any(any((options.data / folder).glob("*.npz")) for folder in FOLDERS.values()):
-            parser.error(f"{options.data} has no .npz files in any of {', '.join(FOLDERS.values())}.")
+        if not any(client_names(options.data, data) for data in FOLDERS):
+            parser.error(f"{options.data} has no .npz or Parquet files in any of {', '.join(FOLDERS.values())}.")
         runs = unfinished(planned_runs(options.data, [part for part in options.parts if part in PARTS]), results)
         for _, sharing in groupby(runs, lambda run: (run.data, run.target, run.seed)):
             saved: WarmUps = {}

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from bench.tables.baselines import BASELINES
-from bench.tables.data import FOLDERS, client_names
+from bench.tables.data import FOLDERS, LABELS, client_names
 from bench.tables.pooled import POOLED
 from bench.tables.runs import Run
 from fedrf.methods import ONE_ROUND
@@ -38,6 +38,7 @@ PARTS: dict[str, list[tuple[str, bool, list[Variant]]]] = {
         ("surf", True, _ONE_ROUND + _ONE_ROUND_SKEWED),
         ("gas", True, _ONE_ROUND),
     ],
+    "cuts": [(data, True, [SOURCE_ONLY, PLUS, *_ONE_ROUND]) for data in LABELS],
     "skew": [("resnet50", False, _SKEWED), ("surf", False, _SKEWED)],
     "baselines": [("resnet50", False, _BASELINES), ("surf", False, _BASELINES), ("digits", True, _BASELINES)],
     "frequencies": [("surf", True, [each | {"num_frequencies": n} for each in (ADAPT, PLUS) for n in FREQUENCIES])],

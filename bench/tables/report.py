@@ -16,6 +16,8 @@ TITLES = {
     "surf": "Office-Caltech10, SURF",
     "gas": "Gas sensors",
     "digits": "Digits",
+    "adult": "Adult, 1,500 rows a site",
+    "flights": "Flights, 1,500 rows a site",
 }
 ORDER = ["source-only", "adabn", "autodial", "f-dan", "f-dann", "fada", "fedrf-adapt", "fedrf-tca", "fedrf-plus"]
 ORDER += [ONE_ROUND, *POOLED]
@@ -83,16 +85,16 @@ def tables(runs: pd.DataFrame) -> str:
 
 
 def plot_bytes(runs: pd.DataFrame, path: Path) -> None:
-    figure = Figure(figsize=(11, 7.5), layout="constrained")
+    figure = Figure(figsize=(11, 10.5), layout="constrained")
     handles = {}
     labels = list(_plain(runs).label.unique())
-    for axes, (data, title) in zip(figure.subplots(2, 2).flat, TITLES.items(), strict=True):
+    for axes, (data, title) in zip(figure.subplots(3, 2).flat, TITLES.items(), strict=True):
         for label, own in _plain(runs[runs.data == data]).groupby("label", sort=False):
             marker = {ONE_ROUND: "*", PLUS["method"]: "P"}.get(label, "o" if label.startswith("fedrf") else "s")
             style = {"marker": "x" if label in POOLED else marker, "color": f"C{labels.index(label) % 10}"}
             (handles[label],) = axes.plot(own.megabytes.mean(), own.accuracy.mean(), ls="", ms=10, **style)
         axes.set(title=title, xlabel="All bytes sent (MB)", ylabel="Target accuracy (%)")
-        axes.set(xscale="log", xlim=(0.1, 1000))
+        axes.set(xscale="log", xlim=(0.03, 1000))
         axes.grid(alpha=0.3)
     figure.legend([handles[label] for label in labels], labels, loc="outside right center", frameon=False)
     figure.savefig(path, dpi=100)

@@ -85,7 +85,8 @@ def _federated(run: TableRun, target: Path, sources: list[Path], scratch: Path) 
         _fedrf(
             "train", target.parent, "--target", table.target, "--method", run.method, *flags, "--quiet", "--out", out
         )
-    _fedrf("predict", out, target, "--out", scratch / "predictions.csv")
+    prior = ["--prior", "sources"] * (table.task == "classification")
+    _fedrf("predict", out, target, *prior, "--out", scratch / "predictions.csv")
     sent = sum(json.loads((out / "result.json").read_text())["traffic"].values())
     return pd.read_csv(scratch / "predictions.csv").iloc[:, -1].to_numpy(), sent
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from fedrf.cli.info import fedrf_version
-from fedrf.config import TYPE_NAMES, Config
+from fedrf.config import PRIORS, TYPE_NAMES, Config
 from fedrf.data import formats
 from fedrf.data.options import ReadOptions
 from fedrf.errors import InputError, quote, reading
@@ -24,6 +24,7 @@ _EXAMPLES = {
     "adapt": "fedrf adapt north.csv south.summary east.summary --out runs/north",
     "inspect": "fedrf inspect south.summary",
     "predict": "fedrf predict runs/north new_patients.csv --id patient_id --out predictions.csv",
+    "evaluate": "fedrf evaluate runs/north outcomes.csv --prior sources",
     "sketch": "fedrf sketch ours.parquet --like theirs.sketch --out ours.sketch",
     "mmd": "fedrf mmd january.csv february.csv --json",
     "info": "fedrf info",
@@ -160,8 +161,18 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     predict.flag("out", "write here rather than to standard output", type=Path, metavar="FILE")
     predict.flag("overwrite", "replace FILE", action="store_true")
     predict.flag("id", "the column that names the rows (default: their numbers, from 0)", metavar="NAME")
-    predict.settings("reading the data", ReadOptions, ("label", "ignore", "missing", "decimal", "header", "encoding"))
-    predict.settings("computing", Config, ("device",))
+
+    evaluate = command("evaluate", "score a model on labelled rows")
+    evaluate.add_argument("run", type=Path, metavar="DIR", help="the folder that holds the model")
+    evaluate.add_argument("input", type=Path, metavar="INPUT", help=_INPUT)
+    evaluate.flag("json", "print JSON", action="store_true")
+
+    for parser in (predict, evaluate):
+        shares = "the class shares to assume: equal, the sources', or the estimate of the target's"
+        parser.flag("prior", f"{shares} (default: equal, but sources under fedrf-once)", choices=PRIORS)
+        reading_flags = "label", "ignore", "missing", "decimal", "header", "encoding"
+        parser.settings("reading the data", ReadOptions, reading_flags)
+        parser.settings("computing", Config, ("device",))
 
     sketch = command("sketch", "reduce a data set to a small file that can be compared with others")
     sketch.add_argument("input", type=Path, metavar="INPUT", help=_INPUT)

@@ -29,6 +29,9 @@ def mmd(arguments: Namespace) -> None:
     else:
         sample = " of {:,} and {:,} random rows".format(*found["tested_rows"]) * (found["tested_rows"] != found["rows"])
         print(f"p-value  {found['p_value']:.3g}, from {found['permutations']:,} permutations{sample}")
+    if columns := found.get("columns"):
+        most = ", ".join(f"{each['column']} ({each['distance']:.2g})" for each in columns[:5])
+        print(f"Columns  that differ most, from 0 to 1: {printable(most)}")
     print("Rows     {:,} and {:,}".format(*found["rows"]))
     bandwidth = f"{found['bandwidth']:.4g}" if isinstance(found["bandwidth"], float) else found["bandwidth"]
     frequencies = f"{found['num_frequencies']:,} frequencies, scaling {found['scaling']}, sampling {found['sampling']}"

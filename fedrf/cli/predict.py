@@ -8,11 +8,15 @@ from fedrf.cli.arguments import given
 from fedrf.data.options import ReadOptions
 from fedrf.devices import choose_device
 from fedrf.errors import printable
-from fedrf.predict import load, write_predictions
+from fedrf.predict import load
+from fedrf.predictions import write_predictions
 
 
 def predict(arguments: Namespace) -> None:
-    options = given(arguments, ReadOptions) | {"id": getattr(arguments, "id", "")}
+    options = given(arguments, ReadOptions) | {
+        "id": getattr(arguments, "id", ""),
+        "prior": getattr(arguments, "prior", None),
+    }
     if "out" in arguments:
         storage.make_way(arguments.out, overwrite=getattr(arguments, "overwrite", False))
     model = load(arguments.run).to(choose_device(getattr(arguments, "device", "auto")))

@@ -19,7 +19,9 @@ logger = logging.getLogger("fedrf")
 
 def train(arguments: Namespace) -> None:
     ranked = "LOCAL_RANK" in os.environ
-    clients, notes = find_clients(arguments.data, getattr(arguments, "clients", ()), peek=not ranked)
+    clients, notes = find_clients(
+        arguments.data, getattr(arguments, "clients", ()), peek=not ranked, target=arguments.target
+    )
     for note in notes:
         logger.warning("%s", note)
     # Tab completion gives the file's name, or its path.

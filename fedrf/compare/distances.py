@@ -17,8 +17,10 @@ from fedrf.compare.space import DataSet, Kernel, Space
 from fedrf.data.client_data import unseen_notes
 from fedrf.data.options import ReadOptions
 from fedrf.data.reader import check_columns
+from fedrf.data.shifts import SHOWN
 from fedrf.errors import InputError, listing
 from fedrf.federation.messages import SMALLEST_GROUP
+from fedrf_kernels._statistics.columns import column_distances, order_statistics
 
 _FORMAT = storage.Format("distance")
 _FAR = 1e4  # In bandwidths.
@@ -160,6 +162,7 @@ def compare_data(a: Path, b: Path, options: ReadOptions, kernel: Kernel, permuta
     data = [DataSet(a, options), DataSet(b, options)]
     space = Space.fit(data, kernel)
     x, y = (each.sample(space, kernel.seed + side) for side, each in enumerate(data))
+    columns = _differing_columns(x, y, space)
     pooled = torch.cat([x, y])
     pooled -= pooled.median(0).values
     # The kernel sees nothing this far away, and one wild cell beyond would take the others' precision in float32.
@@ -175,4 +178,16 @@ def compare_data(a: Path, b: Path, options: ReadOptions, kernel: Kernel, permuta
     assert isinstance(test.bandwidth, float)
     first, second = (each.sketch(space, kernel.features(space.dim, test.bandwidth)) for each in data)
     tested = {"p_value": test.p_value, "permutations": permutations, "tested_rows": [len(x), len(y)]}
-    return _distance(first, second, space) | tested | {"read": [each.summary for each in data]}
+    return _distance(first, second, space) | tested | {"columns": columns, "read": [each.summary for each in data]}
+
+
+def _differing_columns(x: Tensor, y: Tensor, space: Space) -> list[dict[str, Any]]:
+    """Those that differ most, each by a distance from 0 to 1. A text column has that of its most changed value."""
+    if space.numbers is None:
+        return []
+    names = [*space.numbers, *(name for name, values in space.categories.items() for _ in values)]
+    distances = column_distances(order_statistics(x), order_statistics(y)).tolist()
+    largest: dict[str, float] = {}
+    for distance, name in sorted(zip(distances, names, strict=True), key=lambda pair: -pair[0]):
+        largest.setdefault(name, distance)
+    return [{"column": name, "distance": distance} for name, distance in largest.items() if distance > 1e-9][:SHOWN]

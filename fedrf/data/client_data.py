@@ -61,7 +61,9 @@ class ClientData:
     def _encoded(self, schema: Schema) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         classes = {class_name(name): number for number, name in enumerate(schema.classes)}
         classes = {name: number for name, number in classes.items() if name in self.survey.labels}
-        for _, block in self.reader.blocks(schema.selection(), owner="the other clients"):
+        for _, block in self.reader.blocks(
+            schema.selection(), owner="the other clients", pads=self.reader.options.fills
+        ):
             x = schema.encode(block)
             y = np.full(len(x), -1) if block.labels is None else block.labels.as_classes().look_up(classes, -1)
             yield (x[y >= 0], y[y >= 0]) if self.source and y.min() < 0 else (x, y)

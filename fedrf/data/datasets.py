@@ -1,6 +1,7 @@
 """The data sets that a user hands to ``fit``: their items as rows, and the checks that precede training."""
 
 import logging
+from collections import Counter
 from collections.abc import Mapping
 from itertools import islice
 from typing import Any
@@ -15,6 +16,8 @@ from fedrf.errors import gather, listing
 
 _LABEL_KEYS = ("label", "labels", "y", "target", "class")
 _SAMPLE_KEYS = ("x", "features", "image", "img", "pixel_values", "input", "inputs", "input_ids", "data")
+
+_COUNTED_ROWS = 1024
 
 logger = logging.getLogger("fedrf")
 
@@ -92,9 +95,12 @@ def _largest_label(name: str, y: Tensor | None, *, is_source: bool) -> int:
     return int(y.nan_to_num(-1).max())
 
 
-def count_classes(rows: Mapping[str, Rows], target: str, given: int | None) -> int:
-    """Refuse what would spoil training or the final score. With ``given``, only a source's first batch is read."""
-    largest, notes = {}, []
+def count_classes(rows: Mapping[str, Rows], target: str, given: int | None) -> list[list[int]]:
+    """Each source's rows in each class. It refuses what would spoil training or the final score.
+
+    With ``given``, only a source's first batch is checked, and its classes are counted in a sample.
+    """
+    largest, notes, counts = {}, [], {name: Counter[int]() for name in rows if name != target}
     for name, own in rows.items():
         largest[name] = 0
         for batch in islice(own.scan(rows_per_batch(own.shape)), None if given is None or name == target else 1):
@@ -107,9 +113,22 @@ def count_classes(rows: Mapping[str, Rows], target: str, given: int | None) -> i
                     cell = f"{values[row, place]:g}, in column {place}"
                     notes.append(f"{name}, row {int(batch.index[row])}: far from the rest of its column lies {cell}.")
             largest[name] = max(largest[name], _largest_label(name, batch.y, is_source=name != target))
+            if name != target and given is None and batch.y is not None:
+                counts[name].update(batch.y.tolist())
+        if name != target and given is not None:
+            counts[name].update(_sampled_counts(own))
     for note in gather(notes):
         logger.warning("%s", note)
     count = 1 + max((largest[name] for name in rows if name != target), default=0) if given is None else given
     if count > 1 and largest[target] >= count:
         raise ValueError(f"The target has label {largest[target]}, but the sources have {count} classes.")
-    return count
+    return [[own[number] for number in range(count)] for own in counts.values()]
+
+
+def _sampled_counts(rows: Rows) -> dict[int, int]:
+    y = rows.y if isinstance(rows, TensorRows) else None
+    if y is None:
+        size = min(rows_per_batch(rows.shape), _COUNTED_ROWS)
+        batches = rows.scan(size) if len(rows) <= _COUNTED_ROWS else islice(rows.stream(size, 0), _COUNTED_ROWS // size)
+        y = torch.cat([batch.y for batch in batches if batch.y is not None])
+    return {label: round(count * len(rows) / len(y)) for label, count in Counter(y.tolist()).items()}

@@ -22,6 +22,8 @@ class Description:
         named: For each name in ``--ignore`` and ``--categorical``, whether it has such a column.
         empty: Columns in which every value is missing.
         moments: Of the columns of numbers, in the order of ``numbers``. Wild cells move no mean or variance.
+        counts: A source's rows in each of its ``classes``; None from the first release.
+        fills: Whether it fills in gaps, and so can do without a column.
     """
 
     rows: int
@@ -31,13 +33,15 @@ class Description:
     named: dict[str, bool]
     empty: list[str]
     moments: Moments
+    counts: list[int] | None = None
+    fills: bool = False
 
     @property
     def numbers(self) -> list[str]:
         return sorted((name for name in self.columns or () if name not in self.categories), key=natural)
 
     def unseen(self, known: dict[str, list[str]]) -> dict[str, set[str]]:
-        return {column: set(values) - set(known[column]) for column, values in self.categories.items()}
+        return {column: set(values) - set(known.get(column, values)) for column, values in self.categories.items()}
 
     def padded(self, columns: list[str]) -> "Description":
         """With these columns of numbers, of which those that it lacks are 0."""
@@ -46,6 +50,16 @@ class Description:
         moments[0] = self.moments.present.max()
         moments[:, [places[name] for name in self.numbers]] = self.moments
         return replace(self, columns=columns, moments=Moments(*moments))
+
+    def with_columns(self, columns: list[str]) -> "Description":
+        """With just these columns, of which those that it lacks are empty."""
+        known = dict(zip(self.numbers, np.stack(self.moments).T, strict=True))
+        present = set(self.columns or ())
+        categories = {name: values for name, values in self.categories.items() if name in columns}
+        empty = [name for name in columns if name in self.empty or name not in present]
+        new = replace(self, columns=columns, categories=categories, empty=empty)
+        moments = np.array([known.get(name, np.zeros(3)) for name in new.numbers]).reshape(-1, 3)
+        return replace(new, moments=Moments(*moments.T))
 
     def public(self, *, source: bool, smallest_group: int) -> "Description":
         """What may leave the site. The target gives only its row count and its columns' names and kinds."""
@@ -67,6 +81,9 @@ class Description:
                 raise ValueError("a list of names is malformed or too long")
         if type(self.rows) is not int or self.rows < 1 or not self.categories.keys() <= set(self.columns or ()):
             raise ValueError("its rows or columns are malformed")
+        counts = [1] * len(self.classes) if self.counts is None else self.counts
+        if len(counts) != len(self.classes) or not all(type(count) is int and count > 0 for count in counts):
+            raise ValueError("its class counts are malformed")
         moments = np.stack(self.moments)
         if moments.shape != (3, len(self.numbers)) or not np.isfinite(moments).all() or (moments[::2] < 0).any():
             raise ValueError("its column statistics are malformed")

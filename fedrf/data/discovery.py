@@ -97,8 +97,22 @@ def _is_vague(path: Path) -> bool:
     return bool(inside) and all(suffix_of(each) in VAGUE for each in inside)
 
 
+def _is_common(path: Path) -> bool:
+    """Whether this is, or holds, a file of a format that is nearly always data."""
+    if not path.is_dir():
+        return suffix_of(path).startswith(_EXPORTS) or is_image(path)
+    return any(_is_common(Path(folder, name)) for folder, _, names in os.walk(path) for name in names) or any(
+        each.is_symlink() for each in path.iterdir()
+    )
+
+
 def _data_among(paths: list[Path], enough: int) -> list[Path]:
-    """Less the files that were exported, and less the vague ones if there are ``enough`` without them."""
+    """Those in common formats, if any: a workbook beside them is likelier a codebook than data.
+
+    Else all but the files that were exported, and but the vague ones if there are ``enough`` without them.
+    """
+    if common := list(filter(_is_common, paths)):
+        return common
     exports = {path.with_name(_name(path)) for path in paths if path.is_dir() or suffix_of(path).startswith(_EXPORTS)}
     kept = [
         path
@@ -132,12 +146,15 @@ def _chosen(data: Path, entries: list[Path], name: str) -> list[Path]:
     raise InputError(f"--clients names {quote(name)}, but {data} has only {listing(map(_name, entries), 20)}.")
 
 
-def find_clients(data: Path, chosen: Sequence[str] = (), *, peek: bool = True) -> tuple[dict[str, Path], list[str]]:
+def find_clients(
+    data: Path, chosen: Sequence[str] = (), *, peek: bool = True, target: str = ""
+) -> tuple[dict[str, Path], list[str]]:
     """Each client's file or folder by name, and warnings about what was left out.
 
     Args:
         chosen: The only clients to take.
         peek: Whether this process may open every client's file, to tell predictions and sketches from data.
+        target: A client to take whatever its format, by name or path.
     """
     _require(data)
     if not data.is_dir():
@@ -148,6 +165,9 @@ def find_clients(data: Path, chosen: Sequence[str] = (), *, peek: bool = True) -
         paths, skipped = list(dict.fromkeys(path for name in chosen for path in _chosen(data, readable, name))), []
     else:
         paths = _data_among([path for path in readable if not (peek and _was_written_by_us(path))], 2)
+        named = [path for path in readable if target in (_name(path), path.name) or path == Path(target)]
+        if named and not set(named) & set(paths):
+            paths = [path for path in paths if _name(path) != _name(named[0])] + _data_among(named, 1)
         skipped = sorted(set(entries) - set(paths))
     clients: dict[str, Path] = {}
     for path in paths:

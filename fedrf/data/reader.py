@@ -2,13 +2,16 @@
 
 import hashlib
 from collections.abc import Collection, Iterator
+from difflib import get_close_matches
 from functools import cached_property
 from pathlib import Path
+
+import numpy as np
 
 from fedrf.data.discovery import VAGUE, find_files, labels_beside
 from fedrf.data.formats import is_image, open_file, suffix_of
 from fedrf.data.formats.arrays import ArrayFile
-from fedrf.data.formats.blocks import Block, DataFile, Selection, are_sparse
+from fedrf.data.formats.blocks import Block, DataFile, Names, Selection, are_sparse
 from fedrf.data.options import ReadOptions
 from fedrf.errors import InputError, listing, quote
 
@@ -31,7 +34,24 @@ def check_columns(
         raise InputError(f"{name} has {len(have):,} columns, but {other} has {len(want):,}.")
     differences = [f"{verb} {listing(names)}" for verb, names in (("lacks", lacking), ("also has", extra)) if names]
     way_out = "Columns are matched by name" + (": rename them, or pass --ignore or --label" if exact else "")
+    if lacking and not extra:
+        way_out = "Pass --missing mean to go on without" + ", or --ignore to leave it out everywhere" * exact
     raise InputError(f"{name} does not have the columns of {other}: it {' and '.join(differences)}. {way_out}.")
+
+
+def _only_lacks(have: set[str], wanted: Collection[str]) -> bool:
+    lacking, extra = set(wanted) - have, [name.casefold() for name in have.difference(wanted)]
+    return 0 < len(lacking) < len(wanted) and not any(get_close_matches(name.casefold(), extra) for name in lacking)
+
+
+def _padded(shard: DataFile, selection: Selection) -> Iterator[Block]:
+    have = set(shard.columns or ())
+    numbers, texts = ([name for name in names if name in have] for names in (selection.numbers, selection.texts))
+    for block in shard.blocks(selection._replace(numbers=numbers, texts=texts)):
+        values = np.full((len(block.values), len(selection.numbers)), np.nan)
+        values[:, [name in have for name in selection.numbers]] = block.values
+        found, empty = dict(zip(texts, block.texts, strict=True)), Names([""], np.zeros(len(values), np.int64))
+        yield block._replace(values=values, texts=[found.get(name, empty) for name in selection.texts])
 
 
 class Reader:
@@ -55,14 +75,21 @@ class Reader:
         if not self.image_files:
             yield from (open_file(file, self.options) for file in self.files[1:])
 
-    def blocks(self, selection: Selection, *, owner: object) -> Iterator[tuple[DataFile, Block]]:
-        """Every row, with the file that it comes from. ``owner`` is who wants these columns, for errors."""
+    def blocks(self, selection: Selection, *, owner: object, pads: bool = False) -> Iterator[tuple[DataFile, Block]]:
+        """Every row, with the file that it comes from. ``owner`` is who wants these columns, for errors.
+
+        With ``pads``, a column that a table lacks is all gaps, unless the table has one that may be it, misspelt.
+        """
         wanted = None if selection.image_size else [*selection.numbers, *selection.texts]
         for shard in self.shards():
             if selection.image_size and isinstance(shard, ArrayFile) and shard.is_series:
                 shard.columns = None  # A model of images settles what oblong samples are.
             # An array's columns are known by their places alone, so one too many may have shifted them all.
             by_place = isinstance(shard, ArrayFile) or "no header" in shard.remarks
+            have = set(shard.columns or ())
+            if pads and wanted and have and not by_place and not are_sparse(have) and _only_lacks(have, wanted):
+                yield from ((shard, block) for block in _padded(shard, selection))
+                continue
             check_columns(shard.path, shard.columns, owner, wanted, exact=by_place)
             for block in shard.blocks(selection):
                 yield shard, block

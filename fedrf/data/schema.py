@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from itertools import combinations
@@ -27,7 +27,7 @@ _FAR = 1024
 
 @dataclass(frozen=True, kw_only=True)
 class Schema:
-    """The model's input is the columns of numbers, sorted by name, then each text column one-hot.
+    """The model's input is the columns of numbers, sorted by name, then each text column one-hot, then flags for gaps.
 
     Attributes:
         classes: Class names, in the order of the model's outputs.
@@ -35,6 +35,7 @@ class Schema:
         categories: The values of each text column. Any other value is all zeros.
         moments: Of the columns of numbers, pooled.
         image_size: The side of an image; 0 for columns.
+        flagged: The places among ``numbers`` whose gaps the model is told of.
     """
 
     classes: list[str]
@@ -42,6 +43,7 @@ class Schema:
     categories: dict[str, list[str]]
     moments: Moments
     image_size: int = 0
+    flagged: Sequence[int] = ()
 
     @cached_property
     def numbers(self) -> list[str]:
@@ -52,7 +54,7 @@ class Schema:
         """Of one input to the model."""
         if self.image_size:
             return 3, self.image_size, self.image_size
-        return (len(self.numbers) + sum(map(len, self.categories.values())),)
+        return (len(self.numbers) + sum(map(len, self.categories.values())) + len(self.flagged),)
 
     @cached_property
     def offset(self) -> np.ndarray:
@@ -63,7 +65,7 @@ class Schema:
         return Selection(self.numbers, list(self.categories), self.image_size, id)
 
     def encode(self, block: Block, *, exact: bool = False) -> np.ndarray:
-        """Rows as they are stored: numbers filled in, then each category's number, or -1.
+        """Rows as they are stored: numbers filled in, then each category's number, or -1, then the flags.
 
         With ``exact`` they are float64, and no column is centred.
         """
@@ -79,7 +81,7 @@ class Schema:
         encoded[:, : len(self.numbers)] = values - self.offset if self.offset.any() and not exact else values
         for place, (known, names) in enumerate(zip(self.categories.values(), block.texts, strict=True)):
             encoded[:, len(self.numbers) + place] = names.look_up({name: i for i, name in enumerate(known)}, -1)
-        return encoded
+        return np.concatenate([encoded, gaps[:, self.flagged]], 1) if self.flagged else encoded
 
     def expand(self, encoded: Tensor) -> Tensor:
         """Stored rows as the model's input. One-hot columns are made batch by batch, since they can be many."""
@@ -87,7 +89,8 @@ class Schema:
             return encoded
         numbers, codes = encoded[:, : len(self.numbers)], encoded[:, len(self.numbers) :]
         ranges = (torch.arange(len(known), device=codes.device) for known in self.categories.values())
-        return torch.cat([numbers, *(codes[:, place, None] == known for place, known in enumerate(ranges))], dim=1)
+        one_hot = [(codes[:, place, None] == known).to(encoded.dtype) for place, known in enumerate(ranges)]
+        return torch.cat([numbers, *one_hot, encoded[:, len(self.columns) :]], dim=1)
 
     def unseen(self, block: Block) -> dict[str, set[str]]:
         """The values in these rows that are not among a column's categories."""
@@ -96,18 +99,19 @@ class Schema:
 
     def state(self) -> dict[str, Any]:
         plain = {name: getattr(self, name) for name in ("classes", "columns", "categories", "image_size")}
-        return plain | {"moments": self.moments.tensor()}
+        return plain | {"moments": self.moments.tensor()} | ({"flagged": list(self.flagged)} if self.flagged else {})
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Schema":
         return replace(cls(**state), moments=Moments(*state["moments"].numpy()))
 
 
-def merge(descriptions: Mapping[str, Description], image_size: int) -> tuple[Schema, list[str]]:
+def merge(descriptions: Mapping[str, Description], image_size: int, target: str = "") -> tuple[Schema, list[str]]:
     """One schema for these clients, and warnings. The columns that most of them have are the right ones."""
     if all(are_sparse(each.columns) for each in descriptions.values()):
         every = sorted({name for each in descriptions.values() for name in each.columns or ()}, key=natural)
         descriptions = {name: each.padded(every) for name, each in descriptions.items()}
+    descriptions, lacking = _common_columns(descriptions, target) if target else (descriptions, [])
     column_sets = {name: frozenset(description.columns or ()) for name, description in descriptions.items()}
     votes = Counter(column_sets.values())
     first = max(column_sets, key=lambda name: votes[column_sets[name]])
@@ -138,10 +142,45 @@ def merge(descriptions: Mapping[str, Description], image_size: int) -> tuple[Sch
     check_width("With one column for each category, the data", schema.shape[0])
     if len(schema.classes) > MAX_CLASSES:
         raise InputError(f"The sources have {len(schema.classes):,} classes, and the limit is {MAX_CLASSES:,}.")
-    notes = gather(class_notes(classes))
+    notes = lacking + gather(class_notes(classes))
     alike = {column: groups[0] for column, values in categories.items() if (groups := _alike(values))}
     notes += gather(f"Column {quote(name)}: {listing(group)} are taken as different." for name, group in alike.items())
     return schema, notes
+
+
+def _common_columns(
+    descriptions: Mapping[str, Description], target: str
+) -> tuple[Mapping[str, Description], list[str]]:
+    """Let sites that fill in gaps lack columns, if one source has them all. A misspelt name leaves no such source."""
+    have = {name: set(each.columns or ()) for name, each in descriptions.items()}
+    every = set().union(*have.values())
+    whole = next((descriptions[name].columns for name in have if have[name] == every and name != target), None)
+    partial = [name for name in have if have[name] != every]
+    if not whole or not partial or not all(descriptions[name].fills and have[name] for name in partial):
+        return descriptions, []
+    if all(name.isdigit() for name in every):  # Columns without names may all have moved.
+        return descriptions, []
+    kept, notes = [name for name in whole if name in have[target]], []
+    for name in partial:
+        if lacking := sorted((every if name == target else have[target]) - have[name], key=natural):
+            outcome = "so the model does without" if name == target else "so its rows count as gaps there"
+            notes.append(f"{name} lacks the column {listing(lacking)}, {outcome}.")
+    return {name: each.with_columns(kept) for name, each in descriptions.items()}, notes
+
+
+def with_flags(schema: Schema, descriptions: Collection[Description], fewest: int, widest: int) -> Schema:
+    """With a flag for each column of numbers that has at least ``fewest`` gaps in the sources.
+
+    A column that some site lacks gets none, since its gaps only name the site. Flags never make a table ``widest``.
+    """
+    gaps, absent = Counter[str](), set[str]()
+    for each in descriptions:
+        absent |= {*each.empty, *(set(schema.numbers) - set(each.numbers))}
+        known = zip(each.numbers, each.moments.present, strict=True)
+        gaps.update({name: each.rows - int(present) for name, present in known if 0 < present < each.rows})
+    names = [name for name, count in gaps.most_common() if count >= fewest and name not in absent]
+    chosen = set(names[: max(0, widest - 1 - schema.shape[0])])
+    return replace(schema, flagged=[place for place, name in enumerate(schema.numbers) if name in chosen])
 
 
 def _merge_categories(descriptions: Mapping[str, Description]) -> dict[str, list[str]]:

@@ -1,5 +1,6 @@
 """The first pass over a client's files: it checks every value, and gathers what the schema is made from."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from fedrf.data.reader import Reader, check_columns
 from fedrf.errors import InputError, gather, listing, quote
 from fedrf.methods import ONE_ROUND
 
+_NUMBER = re.compile(r"-?\d+(\.\d+)?")
 _TOTALS = ("total", "totals", "grand total", "sum")
 _MANY_QUANTITIES = 8  # Fewer, such as "36 months" and "60 months", may well be categories.
 _FEW = 20  # Fewer rows than this may all differ, or rise in order, by chance.
@@ -60,6 +62,23 @@ def totals_among(counts: Mapping[str, int]) -> list[str]:
 def are_measurements(names: Collection[str], rows: int) -> bool:
     """Whether the distinct values of so many rows are too many fractions to be classes."""
     return sum(looks_numeric(name) and "." in name for name in names) >= _FEW and 4 * len(names) > rows
+
+
+def are_amounts(counts: Mapping[str, int]) -> bool:
+    """Whether many classes are numbers that behave like a quantity: neighbours are about equally common, yet some
+    stretches are far commoner than others. The codes of real classes are evenly filled, or in no order.
+    """
+    if len(counts) < 2 * _FEW or not all(map(_NUMBER.fullmatch, counts)):
+        return False
+    sizes = np.log([counts[name] for name in sorted(counts, key=float)])
+    return sum("." in name for name in counts) >= _FEW or (sizes.std() > 0.5 and np.diff(sizes).std() < sizes.std())
+
+
+def amounts_note(label: str, counts: Mapping[str, int]) -> str:
+    return (
+        f"the {len(counts):,} classes of {quote(label)} look like measurements. To predict a number, pass "
+        f"--method {ONE_ROUND} --task regression."
+    )
 
 
 def no_labels(reader: Reader, shard: DataFile) -> str:
@@ -134,6 +153,8 @@ class _Pass:
             named={name: name in present for name in self.options.ignore + self.options.categorical},
             empty=[name for name, count in zip(self.numbers, self.moments.present, strict=True) if not count],
             moments=self.moments,
+            counts=[labels[name] for name in sorted(labels)] if self.role == "required" else [],
+            fills=self.options.fills,
         )
         return Survey(description, labels, first.label, gather(self.notes), self.reader.summary())
 
@@ -260,4 +281,6 @@ class _Pass:
                 f"{self.reader.path}: {quote(label)} holds measurements or ids, such as {listing(labels, 3)}. "
                 f"Name the column of classes with --label, or pass --method {ONE_ROUND} --task regression."
             )
+        if are_amounts(labels):
+            self.notes.append(f"{self.reader.path}: {amounts_note(label, labels)}")
         return labels

@@ -1,6 +1,7 @@
 """All clients in this process, one after another. They still get nothing but bytes."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
 from torch import nn
@@ -8,6 +9,7 @@ from torch import nn
 from fedrf.data.rows import Rows
 from fedrf.federation.client import Client
 from fedrf.federation.method import Method
+from fedrf.federation.schedule import steps_for
 from fedrf.federation.server import Server
 from fedrf.federation.task import Task
 
@@ -37,5 +39,6 @@ def federate(
     """A server and its clients, ready for ``train``."""
     sources = tuple(name for name in rows if name != target)
     task = Task(shape=next(iter(rows.values())).shape, num_classes=num_classes, sources=sources, target=target)
+    task = replace(task, steps=steps_for(method, max(len(rows[name]) for name in sources)))
     engine = LocalEngine({name: Client(name, rows[name], task, method, extractor=extractor) for name in rows})
     return Server(task, method, extractor=extractor), engine

@@ -1,14 +1,13 @@
 """FedAvg."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from fedrf.config import Config
 from fedrf.federation.messages import Reply, part_of
-
-FULL_WEIGHT = 200  # More rows add no weight: each source is a domain, and the target may resemble a small one.
 
 
 class Update(NamedTuple):
@@ -25,9 +24,12 @@ def updates_of(part: str, replies: Mapping[str, Reply]) -> dict[str, Update]:
     }
 
 
-def average(updates: Collection[Update]) -> dict[str, Tensor]:
-    """The weighted mean, running statistics included. Integer counters take their largest value."""
-    votes = [min(update.rows, FULL_WEIGHT) for update in updates]
+def average(updates: Collection[Update], cap: int = Config.weight_cap) -> dict[str, Tensor]:
+    """The weighted mean, running statistics included. Integer counters take their largest value.
+
+    Rows beyond ``cap`` add no weight: each source is a domain, and the target may resemble a small one.
+    """
+    votes = [min(update.rows, cap or update.rows) for update in updates]
     result = {}
     for key, first in next(iter(updates)).weights.items():
         if first.is_floating_point():
@@ -38,3 +40,11 @@ def average(updates: Collection[Update]) -> dict[str, Tensor]:
         else:
             result[key] = torch.stack([update.weights[key] for update in updates]).amax(0)
     return result
+
+
+def class_mixes(counts: Collection[Sequence[int]], cap: int) -> dict[str, list[float]]:
+    """From each source's rows by class: the shares among all rows, and with the sources weighed as in averages."""
+    rows = torch.tensor(list(counts), dtype=torch.float64)
+    sizes = rows.sum(1, keepdim=True).clamp(min=1)
+    weighed = (rows / sizes * sizes.clamp(max=cap or torch.inf)).sum(0)
+    return {"source_mix": (rows.sum(0) / rows.sum()).tolist(), "weighed_mix": (weighed / weighed.sum()).tolist()}

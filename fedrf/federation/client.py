@@ -54,7 +54,7 @@ class Client:
             raise ValueError(f"{name} has no rows.")
         if tuple(rows.shape) != task.shape:
             raise ValueError(f"{name} has samples of shape {tuple(rows.shape)}, but the others have {task.shape}.")
-        self.name, self.task, self.method, self.schedule = name, task, method, Schedule(method)
+        self.name, self.task, self.method, self.schedule = name, task, method, Schedule(method, task.steps)
         self.config = config = method.config
         self.is_target, self.device = name == task.target, choose_device(config.device)
         model = build_model(task.shape, task.num_classes, config, method.projection, extractor=extractor)
@@ -107,12 +107,16 @@ class Client:
         self.model.load_state_dict(weights, strict=False)
         self.versions |= {part: request.versions.get(part, 0) for part in sorted(new)}
 
-    def _on_moments(self, request: Request) -> dict[str, Any]:
-        if self.is_target or not isinstance(self.model.scaler, Scaler):
-            return {}
+    def moments(self) -> Tensor | None:
+        """``moments_of`` a sample of the rows, if they are columns and enough."""
+        if not isinstance(self.model.scaler, Scaler):
+            return None
         limit = min(MOMENT_ROWS, max(1024, MOMENT_NUMBERS // self.feed.rows.shape[0]))
         x = torch.cat([batch.x for batch in self.feed.sample(limit)])
-        return {"moments": moments_of(x)} if len(x) >= SMALLEST_GROUP else {}
+        return moments_of(x) if len(x) >= SMALLEST_GROUP else None
+
+    def _on_moments(self, request: Request) -> dict[str, Any]:
+        return {} if self.is_target else {"moments": self.moments()}
 
     def _on_train(self, request: Request) -> dict[str, Any]:
         # A deep network needs every step. A linear one would only fit its own rows more closely.
@@ -168,11 +172,25 @@ class Client:
             features = torch.cat([batch.x for batch in self._features()])
             return View(features.cpu(), self.model.classify(features).argmax(1).cpu())
 
-        adapted = self._snapshot()
-        self.model.load_state_dict(self.unadapted, strict=False)
-        before = look()
-        self.model.load_state_dict(adapted, strict=False)
+        with self.unadapted_model():
+            before = look()
         return before, look()
+
+    @torch.no_grad()
+    def logits(self) -> Tensor:
+        """Of a sample of the client's rows."""
+        return torch.cat([self.model.classify(batch.x).cpu() for batch in self._features()])
+
+    @contextmanager
+    def unadapted_model(self, *, statistics: bool = True) -> Iterator[None]:
+        """Put the sources' weights back for a while. Without ``statistics``, the target's scaling stays."""
+        adapted, trained = self._snapshot(), self.local.optimizer.parameters
+        theirs = {key: value for key, value in self.unadapted.items() if statistics or key in trained}
+        self.model.load_state_dict(theirs, strict=False)
+        try:
+            yield
+        finally:
+            self.model.load_state_dict(adapted, strict=False)
 
     @contextmanager
     def _own_randomness(self) -> Iterator[None]:

@@ -9,10 +9,11 @@ import torch
 from fedrf.federation.messages import SMALLEST_GROUP, Reply
 from fedrf.federation.server import Server
 from fedrf.federation.sketches import pool
-from fedrf.model.scoring import scores_of
+from fedrf.model.scoring import is_no_better_than_chance, scores_of
 
 LARGE_CHANGE = 0.25  # A warning says when adaptation changes more than this share of the target's predictions.
 MOST_CLIENTS_COMPARED = 32  # A table of all pairs grows with the square, and a larger one is unreadable.
+USELESS = "Do not use it: check that the labels belong to their rows, and add rows or columns that bear on them."
 
 logger = logging.getLogger("fedrf")
 
@@ -29,7 +30,8 @@ def at_start(server: Server, replies: Mapping[str, Reply]) -> dict[str, Any]:
         "rows": {name: int(reply.rows) for name, reply in replies.items()},
         "distances": {},
         "pairwise_distances": None,
-        "source_mix": None,
+        "source_mix": server.findings.get("source_mix"),
+        "source_steps": server.schedule.source_steps * server.schedule.source_rounds,
     }
 
 
@@ -41,14 +43,17 @@ def after_warmup(server: Server) -> dict[str, Any]:
         wholes = torch.stack([server.sketches[name].whole() for name in names]).double()
         found["pairwise_distances"] = {"clients": names, "mmd": (wholes - wholes[:, None]).square().sum(2).tolist()}
     sources = pool(server.source_sketches())
-    if server.method.sketches_by_class and sources and (counts := sources.counts[:-1]).all():
+    # Sites of the first release send no class counts, so the rows behind their sketches must do.
+    lacks_mix = server.findings["source_mix"] is None and server.method.sketches_by_class
+    if lacks_mix and sources and (counts := sources.counts[:-1]).all():
         found["source_mix"] = (counts.double() / counts.sum()).tolist()
     return found
 
 
 def at_end(server: Server, replies: Mapping[str, Reply]) -> dict[str, Any]:
     target = replies[server.task.target]
-    tallies = [reply.tally for reply in replies.values() if reply.tally is not None]
+    by_source = {name: reply.tally for name, reply in replies.items() if reply.tally is not None}
+    tallies = list(by_source.values())
     changed = None if target.changed is None else float(target.changed)
     warnings = []
     if changed is not None and changed > LARGE_CHANGE:
@@ -63,6 +68,11 @@ def at_end(server: Server, replies: Mapping[str, Reply]) -> dict[str, Any]:
         )
     if server.config.holdout and not any(tally.any() for tally in tallies):
         warnings.append("The sources have too few rows to hold any out, so there is no held-out score.")
+    elif tallies and is_no_better_than_chance(total := torch.stack(tallies).sum(0)):
+        warnings.append(
+            f"The model is no better than chance on the sources' held-out rows: its balanced accuracy is "
+            f"{(scores_of(total) or {})['balanced_accuracy']:.1f}%. {USELESS}"
+        )
     for warning in warnings:
         logger.warning("%s", warning)
     return {
@@ -71,5 +81,6 @@ def at_end(server: Server, replies: Mapping[str, Reply]) -> dict[str, Any]:
         "target_mix": None if target.mix is None else target.mix.tolist(),
         "changed_predictions": changed,
         "holdout": scores_of(torch.stack(tallies).sum(0)) if tallies else None,
+        "holdout_by_source": {name: scores for name, tally in by_source.items() if (scores := scores_of(tally))},
         "warnings": warnings,
     }

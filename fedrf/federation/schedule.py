@@ -1,20 +1,37 @@
 """What happens in which round: the slides' protocols, and the learning rate."""
 
+import math
+
 import numpy as np
 
+from fedrf.config import Config
 from fedrf.federation.method import Method
 
 STEPS_BETWEEN_AVERAGES = 10  # Averaging a whole model after every single step would cost traffic and gain nothing.
 MOST_MADE_UP = 3  # A client makes up at most this many missed rounds at once, or its own reply would be late.
+MOST_GROWTH = 40  # The default budget stops at a million rows, so that a first run on huge data takes minutes.
+
+
+def steps_for(method: Method, rows: int) -> int:
+    """``Task.steps``, given the rows of the largest source. A budget that the user has set does not grow."""
+    config = method.config
+    per_pass = rows / (config.batch_size * Schedule(method).source_rounds)
+    if config.epochs:
+        return math.ceil(config.epochs * per_pass)
+    is_default = all(getattr(config, name) == getattr(Config, name) for name in ("rounds", "local_steps", "batch_size"))
+    grows = is_default and per_pass > config.local_steps
+    return min(math.ceil(per_pass), MOST_GROWTH * config.local_steps) if grows else 0
 
 
 class Schedule:
     """A pure function of the settings, so that every site and every resumed run agrees on it."""
 
-    def __init__(self, method: Method) -> None:
+    def __init__(self, method: Method, steps: int = 0) -> None:
         self.method, self.config, self.rounds = method, method.config, method.rounds
         # The warm-up trains on cross-entropy alone, and at least one round follows it.
         self.warmup_rounds = min(round(self.config.warmup * self.rounds), self.rounds - 1)
+        self.source_steps = steps or self.config.local_steps
+        self.source_rounds = max(1, self.warmup_rounds) if method.sources_rest else self.rounds
 
     def adapts(self, round_index: int) -> bool:
         return round_index >= self.warmup_rounds and self.method.adapts
@@ -35,7 +52,7 @@ class Schedule:
     def due(self, round_index: int) -> set[str]:
         """The parts that it is time to average. After the warm-up, the classifier has the protocol's own interval."""
         done = round_index + 1
-        interval = max(1, STEPS_BETWEEN_AVERAGES // self.config.local_steps)
+        interval = max(1, STEPS_BETWEEN_AVERAGES // self.source_steps)
         extractor = classifier = done % interval == 0 or done in (self.warmup_rounds, self.rounds)
         if self.adapts(round_index):
             interval = self.config.classifier_interval if self.config.protocol == "III" else 1
@@ -47,8 +64,9 @@ class Schedule:
 
         So does a target that adapts alone. Under II and III a source is meant to sit rounds out.
         """
-        steps = self.config.local_steps
+        steps = self.source_steps
         if self.sources_rest(round_index):
+            steps = self.config.local_steps  # The target learns from a bounded sample, however large the sources are.
             due = (round_index - self.warmup_rounds) * steps
         else:
             due = round_index * steps if eager and self.config.protocol == "I" else 0

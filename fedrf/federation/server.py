@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fedrf.data.shifts import MOST_SITES
 from fedrf.errors import InputError, MissingClients
 from fedrf.federation.channel import Channel, Exchange, ask_until
 from fedrf.federation.codec import Codec
@@ -23,6 +24,7 @@ from fedrf.model.scaling import Scaler
 PATIENCE = 5  # The target, or all the sources, may leave this many requests in a row unanswered.
 SILENT_VOTE = 0.25  # A source that was asked and not heard gives this vote to the last average, which holds its work.
 OLDEST_SKETCH = 10  # After this many rounds, a sketch describes features that its client no longer has.
+_KEPT_MOMENTS = 1 << 18  # Sources × columns.
 _PLAIN_STATE = ("round", "serial", "versions", "held", "merged", "due", "sketched_in", "history", "findings")
 
 logger = logging.getLogger("fedrf")
@@ -46,10 +48,11 @@ class Server:
         versions: For each part of the model, the number of its latest average. ``held`` has the same for each client.
         due: The parts to average. One that no source delivers stays due.
         findings: What the run has found so far, as JSON values.
+        moments: The means and variances of the largest sources' columns, for the target to compare with its own.
     """
 
     def __init__(self, task: Task, method: Method, *, extractor: nn.Module | None = None) -> None:
-        self.task, self.method, self.config, self.schedule = task, method, method.config, Schedule(method)
+        self.task, self.method, self.config, self.schedule = task, method, method.config, Schedule(method, task.steps)
         self.model = build_model(task.shape, task.num_classes, self.config, method.projection, extractor=extractor)
         self.channel = Channel(self.config, Codec(task, method, self.model))
         self.phase, self.round, self.serial = Phase.START, 0, 0
@@ -61,6 +64,7 @@ class Server:
         self.sketched_in: dict[str, int] = {}
         self.history: list[dict[str, Any]] = []
         self.findings: dict[str, Any] = {}
+        self.moments: dict[str, Tensor] = {}
 
     def connect(self, exchange: Exchange) -> None:
         """Reach the clients through this engine from now on. Their earlier silence no longer counts."""
@@ -142,6 +146,9 @@ class Server:
         if isinstance(self.model.scaler, Scaler):
             if sent := [(r.moments, int(r.rows)) for r in replies.values() if r.moments is not None and r.rows > 0]:
                 self.model.scaler.fit(*zip(*sent, strict=True))
+                largest = sorted(replies.items(), key=lambda item: (-int(item[1].rows), item[0]))
+                kept = [(name, reply.moments[:2].clone()) for name, reply in largest if reply.moments is not None]
+                self.moments = dict(kept[: min(MOST_SITES, max(2, _KEPT_MOMENTS // len(self.model.scaler.mean)))])
             else:
                 logger.warning("No source has enough rows to send its moments, so the columns stay unscaled.")
 
@@ -204,6 +211,7 @@ class Server:
         state: dict[str, Any] = {f"model.{key}": value.clone() for key, value in self.model.weights().items()}
         for name, each in self.sketches.items():
             state |= {f"sketch.{name}": each.sketch.clone(), f"counts.{name}": each.counts.clone()}
+        state |= {f"moments.{name}": each.clone() for name, each in self.moments.items()}
         # Shallow copies will do, since what these containers hold is replaced and never changed in place.
         state |= {name: copy(getattr(self, name)) for name in _PLAIN_STATE}
         return state | {"phase": self.phase.value, "traffic": dict(self.channel.traffic)}
@@ -213,4 +221,5 @@ class Server:
         for name in _PLAIN_STATE:
             setattr(self, name, copy(state[name]))
         self.phase, self.channel.traffic = Phase(state["phase"]), Counter(state["traffic"])
+        self.moments = {key[len("moments.") :]: each for key, each in state.items() if key.startswith("moments.")}
         self.sketches = {name: Sketches(state[f"sketch.{name}"], state[f"counts.{name}"]) for name in self.sketched_in}

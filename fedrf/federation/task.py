@@ -12,12 +12,14 @@ class Task:
         num_classes: Labels run from 0 to ``num_classes - 1``.
         sources: The labelled clients. They are kept sorted, so that sums have one order.
         target: The client to adapt to.
+        steps: A source's steps in a round, if its rows call for another number than ``local_steps``; else 0.
     """
 
     shape: tuple[int, ...]
     num_classes: int
     sources: tuple[str, ...]
     target: str
+    steps: int = 0
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "shape", tuple(self.shape))

@@ -11,7 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedrf.config import Config
 from fedrf.model.backbones import Backbone, build_backbone
-from fedrf.model.scaling import WIDE, Scaler
+from fedrf.model.scaling import Scaler
 
 PARTS = ("scaler", "extractor", "projection", "classifier")  # What can be sent. The frozen backbone never is.
 LOGIT_SCALE = 8.0  # Unit-norm features would otherwise need large weights for confident predictions.
@@ -74,11 +74,12 @@ class Model(nn.Module):
         with torch.no_grad():
             sample = sample if self.frozen is None else self.frozen(sample)
             width = (sample if backbone.trained is None else backbone.trained.eval()(sample)).flatten(1).shape[1]
-        self.scaler: nn.Module = Scaler(width) if backbone.trained is None else backbone.jitter or nn.Identity()
-        self.from_scratch = self.frozen is None and (backbone.trained is not None or width < WIDE)
+        is_wide, plain = width >= config.wide_columns, backbone.jitter or nn.Identity()
+        self.scaler: nn.Module = Scaler(width, config.wide_columns) if backbone.trained is None else plain
+        self.from_scratch = self.frozen is None and (backbone.trained is not None or not is_wide)
         if backbone.trained is not None:
             self.extractor: nn.Sequential = Extractor(backbone.trained, Flatten(), nn.Linear(width, config.feature_dim))
-        elif width >= WIDE:
+        elif is_wide:
             self.extractor = nn.Sequential(nn.Linear(width, config.feature_dim))
         else:
             hidden = config.feature_dim

@@ -37,17 +37,23 @@ class Scaler(nn.Module):
     mean: Tensor
     gain: Tensor
     root: Tensor
+    wide_columns = WIDE
 
-    def __init__(self, columns: int) -> None:
+    def __init__(self, columns: int, wide_columns: int = WIDE) -> None:
         super().__init__()
+        self.wide_columns = wide_columns
         self.register_buffer("mean", torch.zeros(columns, dtype=torch.float64))
         self.register_buffer("gain", torch.ones(columns, dtype=torch.float64))
         self.register_buffer("root", torch.tensor(False))
 
+    @property
+    def is_wide(self) -> bool:
+        return len(self.mean) >= self.wide_columns
+
     def fit(self, moments: Sequence[Tensor], rows: Sequence[int]) -> None:
         """Pool the sources' moments. A column that is constant there taught the model nothing, and is ignored."""
         stacked = torch.stack(list(moments)).cpu().numpy()
-        root = len(self.mean) >= WIDE and not stacked[:, 4].any()
+        root = self.is_wide and not stacked[:, 4].any()
         sent = zip(rows, stacked[:, 2:4] if root else stacked[:, :2], strict=True)
         each = (Moments(np.full(len(means), count), means, variances.clip(0)) for count, (means, variances) in sent)
         _, mean, variance = reduce(Moments.merge, each).tensor()
@@ -63,7 +69,8 @@ class Scaler(nn.Module):
 
     def _scores(self, x: Tensor) -> Tensor:
         x = x if x.dtype == torch.float64 else x.float()
-        if x.device.type != "cpu":  # Reading the flag there would stall every step.
+        # Reading the flag would stall every step on a GPU, and an exported graph cannot branch on it.
+        if x.device.type != "cpu" or torch.compiler.is_exporting():
             x = torch.where(self.root, _root(x), x)
         elif self.root:
             x = _root(x)
@@ -72,12 +79,12 @@ class Scaler(nn.Module):
     def forward(self, x: Tensor, noise: float = 0.0) -> Tensor:
         """Scaled rows. In training, ``noise`` adds that many standard deviations of Gaussian noise."""
         x = self._scores(x).clamp_(-LARGEST_SCORE, LARGEST_SCORE)
-        if len(self.mean) >= WIDE:
+        if self.is_wide:
             x, noise = F.normalize(x, dim=1), noise / math.sqrt(len(self.mean))
         return x.add(torch.randn_like(x), alpha=noise) if noise else x
 
     def noise_for(self, rows: int) -> float:
         """The noise that keeps a model from memorising this many rows. It fades as rows outnumber columns."""
         columns = len(self.mean)
-        variance = min(9 * columns / rows, 3.0 if columns >= WIDE else 1.0)
+        variance = min(9 * columns / rows, 3.0 if self.is_wide else 1.0)
         return math.sqrt(variance) if variance > 0.01 else 0.0

@@ -51,6 +51,18 @@ def scores_of(tally: Tensor) -> dict[str, Any] | None:
     }
 
 
+def is_no_better_than_chance(tally: Tensor) -> bool:
+    """Whether the AUROC or, with more classes, the balanced accuracy is within two standard errors of guessing."""
+    rows, scores = tally[:, :2].sum(1).double(), scores_of(tally)
+    rows, chance = rows[rows > 0], 1 / len(tally)
+    if scores is None or len(rows) < 2:
+        return False
+    if scores["auroc"] is not None:
+        return bool(scores["auroc"] <= 0.5 + 2 * ((rows.sum() + 1) / (12 * rows.prod())).sqrt())
+    error = (chance * (1 - chance) / rows).sum().sqrt() / len(rows)
+    return bool(scores["balanced_accuracy"] / 100 <= chance + 2 * error)
+
+
 @torch.no_grad()
 def score(model: Model, rows: Rows, predict: Callable[[Tensor], Tensor] | None = None) -> dict[str, Any] | None:
     """The final score of a model: ``scores_of`` and ``confusion`` (true class by row), or None without labels.

@@ -16,7 +16,7 @@ def bytes_text(size: float) -> str:
     return f"{size:,.1f} GB"
 
 
-def _scores_text(scores: dict[str, Any]) -> str:
+def scores_text(scores: dict[str, Any]) -> str:
     rows = f" on {scores['rows']:,} rows"
     if "rmse" in scores:
         r2 = "" if scores["r2"] is None else f"R² {scores['r2']:.3f}, "
@@ -52,25 +52,32 @@ def facts_of(result: dict[str, Any]) -> dict[str, str]:
         facts["Read at the target"] = read
     why = "the target's labels match no class" if result.get("target_labelled") else "the target has no labels to score"
     facts["Target accuracy" if task == "classification" else "Target score"] = (
-        _scores_text(scores) if scores else f"unknown: {why}"
+        scores_text(scores) if scores else f"unknown: {why}"
     )
     if "calibration_error" in (scores or ()):
         facts["Calibration error"] = f"{scores['calibration_error']:.3f}"
     if once:
         facts["Sources' shares"] = _few(f"{name} {share:.0%}" for name, share in once["source_weights"].items())
-    elif (drawn := result["rounds"] * settings["local_steps"] * settings["batch_size"]) < max(result["rows"].values()):
-        facts["Rows used"] = f"at most {drawn:,} of each client's; for more, raise --batch-size or --local-steps"
+    elif (drawn := result.get("source_steps", 0) * settings["batch_size"]) and drawn < max(
+        rows for name, rows in result["rows"].items() if name != result["target"]
+    ):
+        facts["Rows used"] = f"at most {drawn:,} of each source's; for more, pass --epochs"
     if result.get("holdout"):
-        facts["Sources, held out"] = _scores_text(result["holdout"])
+        facts["Sources, held out"] = scores_text(result["holdout"])
     if before := result.get("distances_before"):
         after = result.get("distances") or {}
         facts["MMD to the target"] = _few(
             f"{name} {before[name]:.3f}" + (f" → {after[name]:.3f}" if name in after else "")
             for name in sorted(before, key=before.get, reverse=True)
         )
-    if mix := result.get("target_mix"):
-        shares = sorted(zip(mix, result["classes"], strict=True), key=lambda pair: -pair[0])
-        facts["Estimated class mix"] = _few(f"{name}: {share:.0%}" for share, name in shares)
+    if shifts := result.get("shifted_columns"):
+        facts["Shifted most"] = ", ".join(f"{each['column']} at {each['site']}" for each in shifts[:3])
+    if result.get("target_mix_from") == "sources":
+        facts["Estimated class mix"] = "the data cannot tell it from the sources'"
+    elif mix := result.get("target_mix"):
+        ranges = [f" ({low:.0%} to {high:.0%})" for low, high in result.get("target_mix_interval") or ()]
+        shares = sorted(zip(mix, result["classes"], ranges or [""] * len(mix), strict=True), key=lambda row: -row[0])
+        facts["Estimated class mix"] = _few(f"{name}: {share:.0%}{span}" for share, name, span in shares)
     if result.get("changed_predictions") is not None:
         facts["Adaptation changed"] = f"{result['changed_predictions']:.1%} of the target's predictions"
     kinds = ", ".join(f"{kind} {bytes_text(size)}" for kind, size in traffic.items() if size)

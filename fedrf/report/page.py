@@ -11,6 +11,7 @@ import jinja2
 import numpy as np
 from torch import Tensor
 
+from fedrf.data.shifts import describe
 from fedrf.model.scoring import View
 from fedrf.report import figures
 from fedrf.report.facts import bytes_text, facts_of
@@ -32,12 +33,17 @@ def _class_mix(result: dict[str, Any], chosen: Tensor) -> list[dict[str, Any]]:
     predicted = np.bincount(chosen.numpy(), minlength=len(result["classes"]))
     columns = {
         "Sources": result.get("source_mix"),
-        "Target, estimated from sketches": result.get("target_mix"),
+        "Target, estimated": result.get("target_mix"),
         "Target, as predicted": predicted / predicted.sum(),
     }
     shares = {title: mix for title, mix in columns.items() if mix is not None}
+    intervals = result.get("target_mix_interval") or [None] * len(predicted)
     return [
-        {"name": result["classes"][place], "shares": {title: float(mix[place]) for title, mix in shares.items()}}
+        {
+            "name": result["classes"][place],
+            "interval": intervals[place],
+            "shares": {title: float(mix[place]) for title, mix in shares.items()},
+        }
         for place in _largest(np.max(list(shares.values()), axis=0))
     ]
 
@@ -104,6 +110,6 @@ def _page(template: str, result: dict[str, Any], **parts: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["bytes"] = bytes_text
+    environment.filters.update(bytes=bytes_text, describe=describe)
     shared = {"facts": facts_of(result), "pairwise": _pairwise(result), "confusion": _confusion(result)}
     return environment.get_template(template).render(result=result, **shared, **parts)

@@ -87,6 +87,7 @@ def run(job: Job, engine: Engine | None = None) -> dict[str, Any] | None:
             sites.reach(names, target, config)
             server = Server(Task(**sites.agreed["task"]), method_of(config))
             server.channel.traffic.update(sites.traffic)
+            server.findings |= sites.mixes
             folder.restart(out)
         else:
             with reading(out / folder.CHECKPOINT, "a fedrf checkpoint", (LookupError, TypeError, AttributeError)):
@@ -124,7 +125,7 @@ def _check_clients(saved: Sequence[str], names: Sequence[str]) -> None:
 def _finish(server: Server, sites: Handshake) -> dict[str, Any] | None:
     """Have the target write its results. One that has just lost its state gets the last model again first."""
     for _ in range(ATTEMPTS):
-        findings = server.summary() | {"history": server.history}
+        findings = server.summary() | {"history": server.history, "moments": server.moments}
         reply = sites.finish(findings | {"warnings": [*sites.notes, *findings["warnings"]]}, server.versions)
         if "result" in reply:
             return reply["result"]

@@ -3,15 +3,19 @@
 import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from fedrf.config import Config
 from fedrf.data.description import Description
-from fedrf.data.schema import merge
+from fedrf.data.schema import merge, with_flags
 from fedrf.errors import InputError, MissingClients, gather, listing, reading
+from fedrf.federation.averaging import class_mixes
 from fedrf.federation.channel import Exchange, ask_until
+from fedrf.federation.messages import SMALLEST_GROUP
+from fedrf.federation.schedule import steps_for
 from fedrf.federation.task import Task
+from fedrf.methods import method_of
 from fedrf.model.backbones import image_size
 from fedrf.run import control
 
@@ -26,6 +30,7 @@ class Handshake:
     Attributes:
         agreed: The task, the settings and the schema, as every site gets them.
         notes: Warnings about the data.
+        mixes: The sources' ``class_mixes``, if they sent their counts.
         traffic: The bytes of these messages, by kind, until the server takes over the count.
     """
 
@@ -33,6 +38,7 @@ class Handshake:
         self._exchange = exchange
         self.agreed: dict[str, Any] = {}
         self.notes: list[str] = []
+        self.mixes: dict[str, list[float]] = {}
         self.traffic: Counter[str] = Counter()
 
     def reach(self, names: Sequence[str], target: str, config: Config) -> None:
@@ -47,7 +53,8 @@ class Handshake:
         if silent := [name for name in order if name not in replies]:
             self.note(f"{listing(silent)} did not answer at the start, and took no part.")
         images = descriptions[target].columns is None
-        schema, notes = merge(descriptions, image_size(config.backbone) if images else 0)
+        schema, notes = merge(descriptions, image_size(config.backbone) if images else 0, target)
+        schema = with_flags(schema, descriptions.values(), SMALLEST_GROUP, config.wide_columns)
         if not images and (config.backbone != Config.backbone or config.finetune):
             raise InputError("--backbone and --finetune are for images, but the clients have columns.")
         if len(schema.classes) == 1:
@@ -56,6 +63,11 @@ class Handshake:
             self.note(note)
         sources = tuple(name for name in descriptions if name != target)
         task = Task(shape=schema.shape, num_classes=len(schema.classes), sources=sources, target=target)
+        task = replace(task, steps=steps_for(method_of(config), max(descriptions[name].rows for name in sources)))
+        if all(descriptions[name].counts for name in sources):
+            own = (dict(zip(descriptions[n].classes, descriptions[n].counts or (), strict=True)) for n in sources)
+            counts = [[each.get(name, 0) for name in schema.classes] for each in own]
+            self.mixes = class_mixes(counts, config.weight_cap)
         self.agreed = {"task": asdict(task), "config": asdict(config), "schema": schema.state()}
         notes = []
         for name, reply in self._prepare(list(descriptions), target).items():

@@ -14,6 +14,7 @@ from fedrf.data.rows import Relabelled
 from fedrf.data.schema import Schema, shifted
 from fedrf.data.store import StoredRows
 from fedrf.errors import listing
+from fedrf.federation.assessment import assess
 from fedrf.federation.client import Client
 from fedrf.model.scoring import score
 from fedrf.predict import save_model
@@ -55,6 +56,7 @@ def write_results(
     out: Path, client: Client, data: ClientData, schema: Schema, rows: StoredRows, findings: dict[str, Any]
 ) -> dict[str, Any]:
     """``findings`` are the server's. result.json comes last, so that it marks a run as complete."""
+    findings, priors = assess(client, schema, findings, findings.pop("moments", {}))
     scores, notes = _score(client, data, schema, rows)
     for note in notes:
         logger.warning("%s", note)
@@ -80,7 +82,7 @@ def write_results(
         "settings": asdict(client.config) | asdict(data.reader.options),
     }
     out.mkdir(parents=True, exist_ok=True)
-    save_model(out, client.model, client.config, schema, data.reader.options)
+    save_model(out, client.model, client.config, schema, data.reader.options, priors)
     return finish_folder(out, result, history, render(result, history, *client.before_and_after()))
 
 

@@ -72,7 +72,7 @@ def test_a_class_too_small_to_sketch_and_missing_from_a_source_is_predicted():
         "b": blobs(300, seed=1, shares=(20, 20, 1), spread=0.4),
     }
     summary = fit(data, **LONGER).summary
-    assert summary["source_mix"] is None
+    assert summary["source_mix"] == pytest.approx((torch.cat([data["a"][1], data["b"][1]]).bincount() / 600).tolist())
     confusion = torch.tensor(summary["target_scores"]["confusion"])
     assert confusion[2, 2] > 0.8 * confusion[2].sum()
 
@@ -90,7 +90,7 @@ def test_held_out_rows_never_train():
 def test_an_exact_mix_of_sketches_is_recovered_whatever_the_classifier_predicts():
     per_class = torch.randn(4, 64, generator=torch.Generator().manual_seed(0)) / 8
     rows = per_class[[0] * 700 + [1] * 200 + [2] * 100]
-    mix, low, high = estimate_mix(per_class, torch.full((4,), 5000), rows, torch.full((4,), 0.25))
+    mix, (low, high) = estimate_mix(per_class, torch.full((4,), 5000), rows, torch.full((4,), 0.25))
     torch.testing.assert_close(mix, torch.tensor([0.7, 0.2, 0.1, 0.0]), atol=1e-3, rtol=0)
     assert ((low <= mix) & (mix <= high) & (high - low < 0.08)).all()
 
@@ -98,7 +98,9 @@ def test_an_exact_mix_of_sketches_is_recovered_whatever_the_classifier_predicts(
 @pytest.mark.parametrize("spread", [4.0, 1e4])
 def test_where_classes_overlap_or_are_noise_the_estimate_is_the_sources_mix(spread):
     data = clients(1500, shares=(9, 1), spread=spread)
-    assert fit(data, **LONGER).summary["target_mix"] == pytest.approx([0.9, 0.1], abs=0.02)
+    summary = fit(data, **LONGER).summary
+    assert (summary["target_mix"], summary["target_mix_from"]) == (summary["source_mix"], "sources")
+    assert summary["target_mix_interval"][1][0] < 0.1 < summary["target_mix_interval"][1][1]
 
 
 def test_another_class_mix_is_not_taken_for_an_offset():

@@ -1,5 +1,6 @@
 """What a row is to ``fedrf-once``. The target's columns alone decide it, so no source need describe its data."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -41,3 +42,17 @@ class Layout(Schema):
 
     def expand(self, encoded: Tensor) -> Tensor:
         return encoded
+
+
+class Placed(Layout):
+    """The samples of ``fedrf.fit``. A model takes their columns by place, so naming them does not sort them."""
+
+    @cached_property
+    def numbers(self) -> list[str]:
+        return self.columns
+
+    @classmethod
+    def of_samples(cls, shape: tuple[int, ...], *, images: bool = False) -> "Layout":
+        """Samples that are neither rows nor square ``images`` have no columns and no size."""
+        is_square = images and len(shape) == 3 and shape[1] == shape[2]
+        return cls.of(shape[0] if len(shape) == 1 else 0, {}, shape[1] if is_square else 0)

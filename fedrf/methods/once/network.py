@@ -11,6 +11,7 @@ from fedrf.errors import InputError
 from fedrf.methods.once.features import Features, features_from
 from fedrf.methods.once.fitting import Linear
 from fedrf.model.backbones import SMALL_CNN, build_backbone
+from fedrf.model.network import frozen_copy
 
 _IMAGES_PER_BATCH = 32
 
@@ -54,9 +55,12 @@ class OneRoundModel(nn.Module):
         self.eval()
 
     @classmethod
-    def from_state(cls, state: dict[str, Any], config: Config, outputs: int, *, images: bool) -> "OneRoundModel":
+    def from_state(
+        cls, state: dict[str, Any], config: Config, outputs: int, *, images: bool, extractor: nn.Module | None = None
+    ) -> "OneRoundModel":
         fixed = features_from(state["features"])
-        frozen = frozen_backbone(config, pretrained=False) if images else None
+        frozen = frozen_backbone(config, pretrained=False) if images and extractor is None else None
+        frozen = frozen if extractor is None else frozen_copy(extractor)
         self = cls(frozen, fixed, Linear(torch.zeros(fixed.width, outputs), torch.zeros(outputs)), config.task)
         self.load_state_dict(state["weights"])
         return self

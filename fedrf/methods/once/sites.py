@@ -12,10 +12,11 @@ from torch import Tensor
 
 import fedrf_kernels as fk
 from fedrf.config import Config
+from fedrf.data.formats.blocks import are_sparse
 from fedrf.data.formats.cells import natural
 from fedrf.data.options import ReadOptions
 from fedrf.data.reader import check_columns
-from fedrf.data.survey import no_labels, survey
+from fedrf.data.survey import amounts_note, are_amounts, no_labels, survey
 from fedrf.errors import InputError, listing
 from fedrf.federation.messages import SMALLEST_GROUP
 from fedrf.methods.once.fitting import NEIGHBOUR_ROWS
@@ -25,7 +26,7 @@ from fedrf.methods.once.layout import Layout
 from fedrf.methods.once.network import Embedding, OneRoundModel, frozen_backbone
 from fedrf.methods.once.privacy import Budget
 from fedrf.methods.once.scores import score
-from fedrf.methods.once.solution import history_of, solve
+from fedrf.methods.once.solution import history_of, priors_of, solve
 from fedrf.methods.once.streams import Chunk, Files, Stream, sample_of
 from fedrf.methods.once.summary import Summary, summarize
 from fedrf.model.backbones import image_size
@@ -59,6 +60,11 @@ def summarize_files(
     embed = _embedding(invitation.recipe.config, device, images=bool(layout.image_size))
     summary, notes = summarize(invitation, _stream(files, layout, embed, strict=True), name, budget=budget, folds=folds)
     notes = [*reader.notes, *reader.first.notes, *notes]
+    if lacking := sorted(set(layout.columns) - set(reader.first.columns or ())) * (not are_sparse(layout.columns)):
+        notes.append(f"{name} lacks the column {listing(lacking)}, so its rows count as gaps there.")
+    if invitation.task == Config.task and not budget:
+        counts = {name: int(count) for name, count in zip(summary.classes, summary.counts, strict=True) if count >= 1}
+        notes += [f"{name}: {amounts_note(reader.first.label, counts)}"] if are_amounts(counts) else []
     if small := small_classes(summary):
         notes.append(
             f"{name}: the sums of {listing(small)} are of under {SMALLEST_GROUP} rows each, and say much of them."
@@ -165,7 +171,7 @@ class Target:
         if scores:
             scores.pop("pairs", None)  # These labels are for the figure alone.
         out.mkdir(parents=True, exist_ok=True)
-        save_model(out, model, config, replace(layout, classes=classes), reader.options)
+        save_model(out, model, config, replace(layout, classes=classes), reader.options, priors_of(findings, task))
         return finish_folder(out, result, history_of(result), report)
 
 

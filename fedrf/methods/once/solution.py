@@ -14,12 +14,14 @@ from fedrf.data.schema import class_notes
 from fedrf.errors import InputError, gather, listing, quote, reading
 from fedrf.federation.findings import LARGE_CHANGE, MOST_CLIENTS_COMPARED
 from fedrf.methods.once import discriminant, least_squares
+from fedrf.methods.once.checks import chance_notes, left_out_scores, shifts_of
 from fedrf.methods.once.features import Features, TableFeatures
 from fedrf.methods.once.fitting import NEIGHBOUR_ROWS, Fit
 from fedrf.methods.once.invitation import Invitation
 from fedrf.methods.once.packing import NOISE_DEVIATIONS, pick
 from fedrf.methods.once.summary import Summary
 from fedrf.methods.once.vector_sums import SIDE_WEIGHT
+from fedrf.model.priors import Priors
 
 
 class Solution(NamedTuple):
@@ -135,6 +137,12 @@ def solve(
     counts, total = torch.stack([each.counts for each in sums]).sum(0).clamp(min=0), sum(each.rows for each in sums)
     weights = dict(zip(sources, fit.weights.tolist(), strict=True))
     target += " (the target)" * (target in sources)
+    checks = dict[str, Any](shifted_columns=[], left_out={})
+    if isinstance(features, TableFeatures):
+        tables = {name: source.sums for name, source in sources.items()}
+        checks["shifted_columns"], notes = shifts_of(invitation.layout, features, tables, target, rows)
+        checks["left_out"] = left_out_scores(tables, features, fit.penalties)
+        warnings += notes + chance_notes(checks["left_out"], tables, losses)
     findings = {
         "rounds": 1,
         "rows": {name: round(sources[name].sums.rows) for name in sorted(sources)} | {target: count},
@@ -144,6 +152,7 @@ def solve(
         "target_mix": None,
         "changed_predictions": changed if task == "classification" else None,
         "holdout": None,
+        **checks,
         "one_round": {
             "task": task,
             "features": len(sums[0].x) if isinstance(features, TableFeatures) else features.width,
@@ -156,6 +165,10 @@ def solve(
         "warnings": warnings,
     }
     return Solution(fit, classes, findings)
+
+
+def priors_of(found: Mapping[str, Any], task: str) -> Priors | None:
+    return Priors("sources", found["source_mix"], found["target_mix"]) if task == "classification" else None
 
 
 def history_of(found: Mapping[str, Any]) -> list[dict[str, Any]]:

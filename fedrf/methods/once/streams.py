@@ -15,6 +15,7 @@ from fedrf.data.formats.blocks import Names, refuse_cell
 from fedrf.data.formats.tables import TableFile
 from fedrf.data.options import NO_LABEL, ReadOptions
 from fedrf.data.reader import Reader
+from fedrf.data.schema import Schema
 from fedrf.data.survey import no_labels
 from fedrf.errors import InputError, listing
 from fedrf.methods.once.labels import Labels
@@ -40,10 +41,13 @@ class Files:
     Attributes:
         label_columns: The columns of numbers that hold the labels: a regression's, or one for each of several labels.
         unlabelled: The same files, read as if they had no labels.
+        owner: Who wants the columns, for errors.
+        pads: Whether a column that the files lack counts as gaps.
     """
 
     def __init__(self, path: Path, options: ReadOptions, task: str) -> None:
         self.reader, self.task = Reader(path, options), task
+        self.owner, self.pads = "the invitation", options.fills
         first, self.label_columns = self.reader.first, []
         if task == "multilabel" and not first.label and "," in options.label:
             self.label_columns = re.split(r"\s*,\s*", options.label)
@@ -63,7 +67,7 @@ class Files:
         for _, block in self.unlabelled.blocks(selection, owner="the invitation"):
             yield torch.from_numpy(layout.encode(block))
 
-    def chunks(self, layout: Layout, labels: Labels, *, strict: bool) -> Iterator[Chunk]:
+    def chunks(self, layout: Schema, labels: Labels, *, strict: bool) -> Iterator[Chunk]:
         """With ``strict``, every file must have labels, and so must every row unless gaps are allowed."""
         if taken := [name for name in self.label_names if name in layout.columns]:
             raise InputError(
@@ -74,7 +78,7 @@ class Files:
         reader = Reader(self.reader.path, replace(options, label=NO_LABEL) if self.label_columns else options)
         selection = layout.selection()._replace(several_labels=self.task == "multilabel")
         selection = selection._replace(numbers=[*layout.numbers, *self.label_columns])
-        for shard, block in reader.blocks(selection, owner="the invitation"):
+        for shard, block in reader.blocks(selection, owner=self.owner, pads=self.pads):
             if block.labels is None and not self.label_columns:
                 if strict:
                     raise InputError(no_labels(reader, shard))

@@ -34,8 +34,8 @@ class FedRFPlus(Method):
         if due and this.peer is not None:
             sample = list(local.sample.split(256))
             if not memory:
-                found = find_mix(local.model, sample, this.peer, local.random_features).to(local.device)
-                memory |= {"mix": found[0], "mix_interval": found[1:]}
+                mix, memory["mix_interval"] = find_mix(local.model, sample, this.peer, local.random_features)
+                memory |= {} if mix is None else {"mix": mix}
                 restandardise(local.model, sample, this.peer, local.random_features)
             plan = make_plan(local.model, sample, this.peer, local.random_features)
             memory |= {name: value.to(local.device) for name, value in plan._asdict().items()}

@@ -1,5 +1,7 @@
 """The target's class shares: estimating them, and deciding whether they really differ from the sources'."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,22 +11,30 @@ RARE = 0.4  # A class is rare if it has at most this fraction of an equal share.
 SMALLEST_SHARE = 0.02  # This fraction of an equal share is added to every share, so that its logarithm is finite.
 
 
-def estimate_mix(per_class: Tensor, counts: Tensor, rows: Tensor, predicted: Tensor) -> Tensor:
-    """The target's class shares, and the low and high end of an interval for each: ``(3, classes)``.
+class Estimate(NamedTuple):
+    """Class shares, or None if the data cannot tell them from the sources', and their interval ``(2, classes)``."""
+
+    mix: Tensor | None
+    interval: Tensor
+
+
+def estimate_mix(per_class: Tensor, counts: Tensor, rows: Tensor, predicted: Tensor) -> Estimate:
+    """The target's class shares.
 
     The shares π are those for which Σ π_c · per_class[c] is nearest to the target's sketch. What the fit leaves
     unexplained is domain shift, and as much again may lie along the mixes, where it looks like other shares. The
-    interval allows for that, and for two standard errors. The more is unexplained, the more the estimate leans on
-    the ``predicted`` shares. Where the sources' own mix fits within the same allowance, it is the estimate.
+    interval allows for that and for two standard errors, and reaches the ``predicted`` shares. The more is
+    unexplained, the more the estimate leans on those. Where the sources' own mix fits within the same allowance,
+    there is no estimate.
 
     Args:
         per_class: The sources' sketches, ``(classes, 2N)``, of ``counts`` rows. A class of 0 rows stays as predicted.
         rows: The random features of the target's rows, ``(n, 2N)``.
     """
     free, shares = (counts > 0).numpy(), predicted.double().numpy().copy()
-    found = np.stack([shares, np.zeros_like(shares), np.ones_like(shares)])
+    interval = torch.tensor([[0.0], [1.0]]).repeat(1, len(shares))
     if free.sum() < 2 or not (total := shares[free].sum()):
-        return torch.from_numpy(found).float()
+        return Estimate(None, interval)
     sketches, own, sizes = per_class.double().numpy(), rows.double().numpy(), counts.double().numpy()[free]
     columns, wanted = sketches[free].T, own.mean(0) - shares[~free] @ sketches[~free]
     fit = _fit_shares(columns, wanted, total)
@@ -36,14 +46,16 @@ def estimate_mix(per_class: Tensor, counts: Tensor, rows: Tensor, predicted: Ten
     errors = (own - own.mean(0)) @ inverse.T * 2 * np.sqrt((1 / len(own) + (fit**2 / sizes).sum()) / len(own))
     reach = shift * np.linalg.norm(inverse, axis=1) + np.linalg.norm(errors, axis=0) if inverse.any() else 1.0
 
-    theirs = total * sizes / sizes.sum()
-    if np.square(centred @ (theirs - fit)).sum() <= shift**2 + np.square(errors @ centred.T).sum():
-        best = theirs
-    else:
-        ridge = np.sqrt(RIDGE) * shift
-        best = _fit_shares(np.vstack([columns, ridge * np.eye(len(fit))]), np.append(wanted, ridge * shares[free]), total)
-    found[:, free] = best, np.minimum(fit - reach, best), np.maximum(fit + reach, best)
-    return torch.from_numpy(found.clip(0, 1)).float()
+    ends = np.minimum(fit - reach, shares[free]), np.maximum(fit + reach, shares[free])
+    interval[:, free] = torch.from_numpy(np.stack(ends).clip(0, 1)).float()
+
+    gap = centred @ (total * sizes / sizes.sum() - fit)
+    if gap @ gap <= shift**2 + np.square(errors @ centred.T).sum():
+        return Estimate(None, interval)
+    ridge = np.sqrt(RIDGE) * shift
+    stacked = np.vstack([columns, ridge * np.eye(len(fit))])
+    shares[free] = _fit_shares(stacked, np.append(wanted, ridge * shares[free]), total)
+    return Estimate(torch.from_numpy(shares).float(), interval)
 
 
 def unexplained(per_class: Tensor, target: Tensor) -> float:

@@ -2,7 +2,7 @@
 
 It undoes an offset between sites. But it also moves a target that holds mostly one class onto the boundary between
 classes, which makes the classifier less sure. And it can push a drifted class into its neighbour, which makes the
-classifier surer, but leaves the target's sketch as unlike any mix of the sources' classes as it was. So both must agree.
+classifier surer, but leaves the sketch as far from any mix of the sources' classes as it was. So both must agree.
 """
 
 import torch

@@ -8,10 +8,10 @@ from torch.nn import functional as F
 
 import fedrf_kernels as fk
 from fedrf.federation.messages import Sketches
-from fedrf.methods.plus.class_mix import balanced, estimate_mix, logit_offsets, pull_to_sources
+from fedrf.methods.plus.class_mix import Estimate, balanced, estimate_mix, logit_offsets, pull_to_sources
 from fedrf.methods.plus.neighbours import propagate
 from fedrf.model.network import Model
-from fedrf.model.scaling import WIDE, Scaler
+from fedrf.model.scaling import Scaler
 
 TEMPERATURE = 0.3  # Propagation blurs the probabilities, and this makes them sharp again.
 
@@ -32,7 +32,7 @@ class Plan(NamedTuple):
 
 def is_table(model: Model) -> bool:
     """Whether its rows are separate measurements. Neighbours and noise then blur what the classifier tells apart."""
-    return isinstance(model.scaler, Scaler) and len(model.scaler.mean) < WIDE
+    return isinstance(model.scaler, Scaler) and not model.scaler.is_wide
 
 
 def _per_class(sources: Sketches, features: Tensor, predicted: Tensor, random: fk.RandomFeatures) -> Tensor:
@@ -42,7 +42,7 @@ def _per_class(sources: Sketches, features: Tensor, predicted: Tensor, random: f
 
 
 @torch.no_grad()
-def find_mix(model: Model, sample: list[Tensor], sources: Sketches, random: fk.RandomFeatures) -> Tensor:
+def find_mix(model: Model, sample: list[Tensor], sources: Sketches, random: fk.RandomFeatures) -> Estimate:
     """``estimate_mix`` of the target. The model must still be the sources', or its sketch would fit too well."""
     features = torch.cat([model.embed(x) for x in sample])
     predicted = F.one_hot(model.classify(features).argmax(1).cpu(), len(sources.counts) - 1).float()

@@ -1,0 +1,97 @@
+"""Which columns differ between sites, and whether a unit could be the cause. It needs means and variances alone."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fedrf.errors import listing, quote
+
+SHOWN = 8
+MOST_SITES = 32  # All pairs are compared, so only the largest sources are.
+_MANY_COLUMNS = 64  # Among so many, some sparse column always has another spread by chance.
+_EVIDENT_RATIO, _SUSPECT_RATIO, _FAR_GAP = 50.0, 8.0, 6.0
+_GAP_WITH_RATIO = 2.0, 1.5  # Pounds for kilograms, or Fahrenheit for Celsius, move the mean and the spread together.
+
+
+def _majority(values: np.ndarray) -> np.ndarray:
+    """The largest value that more than half of the other sites reach, so that one odd site accuses no other."""
+    return np.sort(values, axis=0)[(len(values) - 1) // 2]
+
+
+def _is_another_unit(gap: np.ndarray, ratio: np.ndarray, dense: np.ndarray) -> np.ndarray:
+    evident = ratio >= _EVIDENT_RATIO
+    likely = evident | (gap >= _FAR_GAP) | (dense & (ratio >= _SUSPECT_RATIO))
+    likely |= (gap >= _GAP_WITH_RATIO[0]) & (ratio >= _GAP_WITH_RATIO[1])
+    if gap.shape[1] < _MANY_COLUMNS:
+        return likely
+    return np.where(likely.mean(1, keepdims=True) > 0.9, likely, evident & dense)
+
+
+def shifted_columns(
+    moments: Mapping[str, np.ndarray], rows: Mapping[str, int], numbers: Sequence[str], categories: Mapping[str, Any]
+) -> tuple[list[dict[str, Any]], list[str]]:
+    """The columns that differ most, each with the site where it does, and warnings about units.
+
+    A shift is in standard deviations: √(Δmean² + Δdeviation²) over the pooled deviation, or Cohen's h for a category.
+
+    Args:
+        moments: Each site's means and variances, ``(2, inputs)``: the ``numbers``, then each category one-hot.
+            The target comes first, and is the one that is named when two sites disagree.
+        categories: The values of each text column.
+    """
+    sites, count = list(moments), len(numbers)
+    inputs = [(name, None) for name in numbers] + [(name, v) for name, values in categories.items() for v in values]
+    if len(sites) < 2 or not inputs:
+        return [], []
+    means, variances = np.stack([each[:, : len(inputs)] for each in moments.values()], 1)
+    spreads = np.sqrt(variances.clip(0))
+    spreads[spreads <= 1e-6 * np.abs(means)] = 0
+    sizes = np.array([rows.get(name, 0) for name in sites])[:, None]
+    # A sparse column's spread rests on its few other values, and so does the error of its mean.
+    dense = (sizes * means**2 >= 25 * spreads**2)[:, :count]
+    angles = 2 * np.arcsin(np.sqrt(means[:, count:].clip(0, 1)))
+    shifts, odd = np.zeros_like(means), np.zeros((len(sites), count), dtype=bool)
+    for own in range(len(sites)):
+        others = np.arange(len(sites)) != own
+        mean, spread, their_spreads = means[own, :count], spreads[own, :count], spreads[others, :count]
+        pooled = np.sqrt((spread**2 + their_spreads**2) / 2)
+        unit = np.where(pooled > 0, pooled, np.inf)
+        gap, narrower = np.abs(mean - means[others, :count]) / unit, np.minimum(spread, their_spreads)
+        ratio = np.maximum(spread, their_spreads) / np.where(narrower > 0, narrower, np.inf)
+        shifts[own, :count] = _majority(np.hypot(gap, (spread - their_spreads) / unit))
+        shifts[own, count:] = _majority(np.abs(angles[own] - angles[others]))
+        odd[own] = _majority(_is_another_unit(gap, ratio, dense[own] & dense[others]))
+    if len(sites) == 2:
+        odd[1] = False
+
+    def entry(site: int, place: int) -> dict[str, Any]:
+        others = [other for other in np.argsort(means[:, place]) if other != site]
+        typical, (name, value) = others[len(others) // 2], inputs[place]
+        here, there = ([float(means[each, place]), float(spreads[each, place])] for each in (site, typical))
+        found = {"column": name, "site": sites[site], "shift": float(shifts[site, place]), "category": value}
+        return found | {"here": here, "elsewhere": there}
+
+    largest: dict[str, dict[str, Any]] = {}
+    for place in np.argsort(-shifts.max(0), kind="stable"):
+        if len(largest) < SHOWN and inputs[place][0] not in largest:
+            largest[inputs[place][0]] = entry(int(shifts[:, place].argmax()), place)
+    warnings = []
+    for site in np.flatnonzero(odd.any(1)):
+        places = sorted(np.flatnonzero(odd[site]), key=lambda place: -shifts[site, place])
+        here, there = describe(entry(int(site), places[0]))
+        also = f" So it is with {listing(numbers[place] for place in places[1:])}." * (len(places) > 1)
+        warnings.append(
+            f"Column {quote(numbers[places[0]])} may be in another unit at {sites[site]}: it is {here} there, and "
+            f"{there} elsewhere.{also} Convert it, or leave it out."
+        )
+    return list(largest.values()), warnings
+
+
+def describe(shift: Mapping[str, Any]) -> tuple[str, str]:
+    """A shifted column's values at its site, and at a typical other one."""
+    here, there = (
+        f"{mean:.4g} ± {spread:.3g}" if shift["category"] is None else f"{mean:.0%} {quote(shift['category'])}"
+        for mean, spread in (shift["here"], shift["elsewhere"])
+    )
+    return here, there
