@@ -48,5 +48,5 @@ def assess(
         with client.unadapted_model(statistics=False):
             plain = client.logits()
     # Each source took its own shares out of the logits, so the average of their models lacks the average of those.
-    scale, bias = calibrate(adapted, plain, found.get("weighed_mix", source_mix), LABEL_SMOOTHING)
-    return found, Priors("equal", source_mix, found["target_mix"], scale, bias)
+    scales, bias = calibrate(adapted, plain, found.get("weighed_mix", source_mix), LABEL_SMOOTHING)
+    return found, Priors("equal", source_mix, found["target_mix"], scales, bias)

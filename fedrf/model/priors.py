@@ -1,5 +1,6 @@
 """Probabilities for other class shares than those that a model was trained for."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 _SMALLEST_SHARE = 1e-4
+_UNCHANGED = 1.0, 0.0
 _NUMBERS = 1 << 18  # Calibration reads at most this many logits.
 
 
@@ -14,8 +16,14 @@ def _log(mix: list[float]) -> Tensor:
     return torch.tensor(mix).clamp(min=_SMALLEST_SHARE / len(mix)).log()
 
 
+def _powers(logits: Tensor) -> Tensor:
+    """Features of unit length make logits level off, and self-training steepens their middle. A cube undoes both."""
+    centred = logits - logits.mean(1, keepdim=True)
+    return torch.stack([centred, centred**3 / 10], 2)
+
+
 class Priors(NamedTuple):
-    """``scale`` × logits + ``bias`` are calibrated for ``source_mix``. All fields are JSON values.
+    """``_powers(logits) @ scales + bias`` are calibrated for ``source_mix``. All fields are JSON values.
 
     Attributes:
         own: The prior for which the model's logits stand as they are.
@@ -24,7 +32,7 @@ class Priors(NamedTuple):
     own: str
     source_mix: list[float]
     target_mix: list[float] | None = None
-    scale: float = 1.0
+    scales: Sequence[float] = _UNCHANGED
     bias: list[float] | None = None
 
     def apply(self, logits: Tensor, prior: str) -> Tensor:
@@ -37,11 +45,13 @@ class Priors(NamedTuple):
             bias = bias - sources
         elif prior == "estimated" and self.target_mix is not None:
             bias = bias - sources + _log(self.target_mix)
-        return self.scale * logits + bias.to(logits)
+        return _powers(logits) @ logits.new_tensor(self.scales) + bias.to(logits)
 
 
-def calibrate(adapted: Tensor, plain: Tensor, source_mix: list[float], smoothing: float) -> tuple[float, list[float]]:
-    """The scale and the biases that make ``adapted`` logits as sure as the sources' labels warrant.
+def calibrate(
+    adapted: Tensor, plain: Tensor, source_mix: list[float], smoothing: float
+) -> tuple[list[float], list[float]]:
+    """The scales and the biases that make ``adapted`` logits as sure as the sources' labels warrant.
 
     Training on its own pseudo-labels makes a model surer, with no new evidence. So the ``plain`` logits of the same
     rows, which only labels have shaped, stand in for labels, at the sources' shares and without the label smoothing.
@@ -50,18 +60,18 @@ def calibrate(adapted: Tensor, plain: Tensor, source_mix: list[float], smoothing
     from scipy.special import log_softmax
 
     step, start = max(1, adapted.numel() // _NUMBERS), _log(source_mix).double().numpy()
-    logits = adapted[::step].double().numpy()
+    powers = _powers(adapted[::step].double()).numpy()
     wanted = np.exp(log_softmax(plain[::step].double().numpy() + start, 1))
     wanted = np.maximum(wanted - smoothing * np.exp(start), smoothing**2 * wanted)
     wanted /= wanted.sum(1, keepdims=True)
 
     def loss(change: np.ndarray) -> tuple[float, np.ndarray]:
         # The penalty is that of one row, and keeps the fit finite where a class is never predicted.
-        found = log_softmax((1 + change[0]) * logits + start + change[1:], 1)
+        found = log_softmax(powers @ (change[:2] + _UNCHANGED) + start + change[2:], 1)
         error = np.exp(found) - wanted
-        gradient = np.append((error * logits).sum(), error.sum(0)) + change
-        return (change @ change / 2 - (wanted * found).sum()) / len(logits), gradient / len(logits)
+        gradient = np.append(np.tensordot(error, powers, 2), error.sum(0)) + change
+        return (change @ change / 2 - (wanted * found).sum()) / len(powers), gradient / len(powers)
 
-    bounds = [(-0.95, None), *[(None, None)] * len(start)]
-    change = minimize(loss, np.zeros(1 + len(start)), jac=True, method="L-BFGS-B", bounds=bounds).x
-    return 1 + float(change[0]), (start + change[1:]).tolist()
+    bounds = [(-0.95, None), (0, None), *[(None, None)] * len(start)]
+    change = minimize(loss, np.zeros(2 + len(start)), jac=True, method="L-BFGS-B", bounds=bounds).x
+    return (change[:2] + _UNCHANGED).tolist(), (start + change[2:]).tolist()

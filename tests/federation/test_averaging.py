@@ -5,8 +5,9 @@ import pytest
 import torch
 from torch import nn
 
+from fedrf.config import Config
 from fedrf.federation import averaging
-from fedrf.federation.averaging import FULL_WEIGHT, Update
+from fedrf.federation.averaging import Update
 from fedrf.federation.messages import Reply
 from fedrf.federation.server import Phase
 from fedrf.train import train
@@ -32,7 +33,7 @@ def test_the_average_of_one_client_shares_no_storage_with_it():
 
 
 def test_a_huge_client_does_not_drown_a_sizeable_one():
-    assert average([{"w": torch.tensor(0.0)}, {"w": torch.tensor(4.0)}], [FULL_WEIGHT, 10**7])["w"] == 2
+    assert average([{"w": torch.tensor(0.0)}, {"w": torch.tensor(4.0)}], [10**7])["w"] == 2
 
 
 def test_batch_norm_statistics_are_averaged_and_the_counter_stays_an_integer():
