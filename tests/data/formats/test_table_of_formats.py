@@ -27,7 +27,7 @@ def test_a_new_format_is_one_reader_and_one_line(tmp_path, monkeypatch):
         read(tmp_path / "b.2024.JSONL")
     monkeypatch.setattr(tables, "JsonLines", JsonLines, raising=False)
     monkeypatch.setitem(formats.READERS, ".jsonl", "tables:JsonLines")
-    clients, _ = find_clients(tmp_path)
+    clients, _ = find_clients(tmp_path, target="b.2024")
     old, new = read(clients["a"]), read(clients["b.2024"])
     assert torch.equal(new.x, old.x)
     assert new.labels == old.labels
