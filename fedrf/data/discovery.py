@@ -24,8 +24,8 @@ _CACHED = re.compile(r"(survey|rows)-[0-9a-f]{24}(\.lock|\.safetensors)?")
 _WRITTEN = re.compile(rb'\A[^\n]*,class,"?p_[^\n]*,"?p_|"fedrf-sketch"|"fedrf_sha256"')
 # Notes, lists of classes and TLlib's image_list/ have these suffixes too, so they are data only if nothing else is.
 VAGUE = {suffix for suffix, reader in READERS.items() if reader == "text:any_text" and not suffix.startswith(".data")}
-# A file of one of these kinds is taken for the export of a namesake of any other kind, and is read in its place.
-_EXPORTS = (".csv", ".tsv", ".tab", ".parquet", ".pq", ".npy", ".npz", ".mat", ".safetensors")
+# Beside a file of one of these kinds, one of any other kind is not taken for data.
+_COMMON = (".csv", ".tsv", ".tab", ".parquet", ".pq", ".npy", ".npz", ".mat", ".safetensors")
 _LABEL_WORDS = {"y", "label", "labels"}
 
 
@@ -98,29 +98,26 @@ def _is_vague(path: Path) -> bool:
 
 
 def _is_common(path: Path) -> bool:
-    """Whether this is, or holds, a file of a format that is nearly always data."""
+    """Whether this is a file of a format that is nearly always data, or a folder with more than other formats."""
     if not path.is_dir():
-        return suffix_of(path).startswith(_EXPORTS) or is_image(path)
-    return any(_is_common(Path(folder, name)) for folder, _, names in os.walk(path) for name in names) or any(
-        each.is_symlink() for each in path.iterdir()
-    )
+        return suffix_of(path).startswith(_COMMON) or is_image(path)
+    has_others = False
+    for file in (Path(name) for _, _, names in os.walk(path) for name in names if not _is_stray(Path(name))):
+        if suffix_of(file).startswith(_COMMON) or is_image(file):
+            return True
+        has_others |= bool(suffix_of(file))
+    return not has_others
 
 
 def _data_among(paths: list[Path], enough: int) -> list[Path]:
     """Those in common formats, if any: a workbook beside them is likelier a codebook than data.
 
-    Else all but the files that were exported, and but the vague ones if there are ``enough`` without them.
+    Else all of them, less the vague ones if there are ``enough`` without those.
     """
     if common := list(filter(_is_common, paths)):
         return common
-    exports = {path.with_name(_name(path)) for path in paths if path.is_dir() or suffix_of(path).startswith(_EXPORTS)}
-    kept = [
-        path
-        for path in paths
-        if path.is_dir() or suffix_of(path).startswith(_EXPORTS) or path.with_name(_name(path)) not in exports
-    ]
-    plain = [path for path in kept if not _is_vague(path)]
-    return plain if len(plain) >= enough else kept
+    plain = [path for path in paths if not _is_vague(path)]
+    return plain if len(plain) >= enough else paths
 
 
 def _skipped(paths: list[Path], folder: Path, way_in: str = "") -> list[str]:
