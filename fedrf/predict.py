@@ -220,7 +220,12 @@ def save_model(
 ) -> None:
     """``samples`` has the ``shape`` of those that ``fit`` got, and whether they went to an ``own_extractor``."""
     kept = {name: getattr(options, name) for name in ("label", "ignore", "missing", "header")}
-    state = {"config": asdict(config), "schema": schema.state(), "options": kept, "weights": model.state_dict()}
+    state: dict[str, Any] = {
+        "config": asdict(config),
+        "schema": schema.state(),
+        "options": kept,
+        "weights": model.state_dict(),
+    }
     state |= {"priors": priors and priors._asdict(), "samples": samples}
     if isinstance(model, OneRoundModel):
         state["features"] = model.fixed.state()

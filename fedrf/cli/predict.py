@@ -2,6 +2,7 @@
 
 import sys
 from argparse import Namespace
+from typing import Any
 
 from fedrf import storage
 from fedrf.cli.arguments import given
@@ -13,7 +14,7 @@ from fedrf.predictions import write_predictions
 
 
 def predict(arguments: Namespace) -> None:
-    options = given(arguments, ReadOptions) | {
+    options: dict[str, Any] = given(arguments, ReadOptions) | {
         "id": getattr(arguments, "id", ""),
         "prior": getattr(arguments, "prior", None),
     }

@@ -78,7 +78,7 @@ def shifted_columns(
             largest[inputs[place][0]] = entry(int(shifts[:, place].argmax()), place)
     warnings = []
     for site in np.flatnonzero(odd.any(1)):
-        places = sorted(np.flatnonzero(odd[site]), key=lambda place: -shifts[site, place])
+        places = sorted(np.flatnonzero(odd[site]).tolist(), key=lambda place: -shifts[site, place])
         here, there = describe(entry(int(site), places[0]))
         also = f" So it is with {listing(numbers[place] for place in places[1:])}." * (len(places) > 1)
         warnings.append(

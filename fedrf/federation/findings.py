@@ -78,7 +78,7 @@ def at_end(server: Server, replies: Mapping[str, Reply]) -> dict[str, Any]:
     return {
         "distances_before": server.findings.get("distances_before", {}),
         "distances": server.distances(),
-        "target_mix": None if target.mix is None else target.mix.tolist(),
+        "target_mix": None if target.mix is None or not target.mix.any() else target.mix.tolist(),
         "changed_predictions": changed,
         "holdout": scores_of(torch.stack(tallies).sum(0)) if tallies else None,
         "holdout_by_source": {name: scores for name, tally in by_source.items() if (scores := scores_of(tally))},

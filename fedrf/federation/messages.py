@@ -95,7 +95,7 @@ class Reply(Message):
         loss: Its mean loss in this round.
         moments: Statistics of each column, for scaling.
         tally: A source's held-out rows, counted by class and outcome.
-        mix: The target's estimate of its class shares.
+        mix: The target's estimate of its class shares; all 0 if it cannot tell them from the sources'.
         changed: The share of the target's predictions that adaptation changed.
     """
 

@@ -33,7 +33,7 @@ def test_the_average_of_one_client_shares_no_storage_with_it():
 
 
 def test_a_huge_client_does_not_drown_a_sizeable_one():
-    assert average([{"w": torch.tensor(0.0)}, {"w": torch.tensor(4.0)}], [10**7])["w"] == 2
+    assert average([{"w": torch.tensor(0.0)}, {"w": torch.tensor(4.0)}], [Config.weight_cap, 10**7])["w"] == 2
 
 
 def test_batch_norm_statistics_are_averaged_and_the_counter_stays_an_integer():

@@ -35,7 +35,7 @@ class FedRFPlus(Method):
             sample = list(local.sample.split(256))
             if not memory:
                 mix, memory["mix_interval"] = find_mix(local.model, sample, this.peer, local.random_features)
-                memory |= {} if mix is None else {"mix": mix}
+                memory["mix"] = torch.zeros(local.feed.num_classes) if mix is None else mix
                 restandardise(local.model, sample, this.peer, local.random_features)
             plan = make_plan(local.model, sample, this.peer, local.random_features)
             memory |= {name: value.to(local.device) for name, value in plan._asdict().items()}
