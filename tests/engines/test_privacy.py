@@ -114,9 +114,9 @@ def test_apart_from_its_noisy_sum_a_private_file_does_not_depend_on_the_rows(dat
     for name in ("north", "south"):
         sketch(data / f"{name}.csv", tmp_path / name, "--bandwidth", 4, *PRIVATE)
         with safetensors.safe_open(tmp_path / name, "pt") as file:
-            contents.append(
-                (file.metadata(), {key: file.get_tensor(key).tolist() for key in set(file.keys()) - {"sum"}})
-            )
+            # The checksum is computed from the rest of the file, the noisy sum included.
+            header = {key: value for key, value in file.metadata().items() if key != "checksum"}
+            contents.append((header, {key: file.get_tensor(key).tolist() for key in set(file.keys()) - {"sum"}}))
     assert contents[0] == contents[1]
 
 

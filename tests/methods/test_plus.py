@@ -93,7 +93,9 @@ def test_an_exact_mix_of_sketches_is_recovered_whatever_the_classifier_predicts(
     mix, (low, high) = estimate_mix(per_class, torch.full((4,), 5000), rows, torch.full((4,), 0.25))
     torch.testing.assert_close(mix, torch.tensor([0.7, 0.2, 0.1, 0.0]), atol=1e-3, rtol=0)
     assert ((low <= mix) & (mix <= high)).all()
-    assert [float(low[0]), float(high[0])] == pytest.approx([0.25, 0.73], abs=0.01), "from the prediction to two standard errors"
+    assert [float(low[0]), float(high[0])] == pytest.approx([0.25, 0.73], abs=0.01), (
+        "from the prediction to two standard errors"
+    )
 
 
 @pytest.mark.parametrize("spread", [4.0, 1e4])
