@@ -31,7 +31,6 @@ def at_start(server: Server, replies: Mapping[str, Reply]) -> dict[str, Any]:
         "distances": {},
         "pairwise_distances": None,
         "source_mix": server.findings.get("source_mix"),
-        "source_steps": server.schedule.source_steps * server.schedule.source_rounds,
     }
 
 
@@ -80,6 +79,7 @@ def at_end(server: Server, replies: Mapping[str, Reply]) -> dict[str, Any]:
         "distances": server.distances(),
         "target_mix": None if target.mix is None or not target.mix.any() else target.mix.tolist(),
         "changed_predictions": changed,
+        "source_steps": server.schedule.source_steps * server.schedule.source_rounds,
         "holdout": scores_of(torch.stack(tallies).sum(0)) if tallies else None,
         "holdout_by_source": {name: scores for name, tally in by_source.items() if (scores := scores_of(tally))},
         "warnings": warnings,
