@@ -24,8 +24,8 @@ _CACHED = re.compile(r"(survey|rows)-[0-9a-f]{24}(\.lock|\.safetensors)?")
 _WRITTEN = re.compile(rb'\A[^\n]*,class,"?p_[^\n]*,"?p_|"fedrf-sketch"|"fedrf_sha256"')
 # Notes, lists of classes and TLlib's image_list/ have these suffixes too, so they are data only if nothing else is.
 VAGUE = {suffix for suffix, reader in READERS.items() if reader == "text:any_text" and not suffix.startswith(".data")}
-# A file of one of these kinds is taken for the export of a namesake of any other kind, and is read in its place.
-_EXPORTS = (".csv", ".tsv", ".tab", ".parquet", ".pq", ".npy", ".npz", ".mat", ".safetensors")
+# Beside a file of one of these kinds, one of any other kind is not taken for data.
+_COMMON = (".csv", ".tsv", ".tab", ".parquet", ".pq", ".npy", ".npz", ".mat", ".safetensors")
 _LABEL_WORDS = {"y", "label", "labels"}
 
 
@@ -97,16 +97,27 @@ def _is_vague(path: Path) -> bool:
     return bool(inside) and all(suffix_of(each) in VAGUE for each in inside)
 
 
+def _is_common(path: Path) -> bool:
+    """Whether this is a file of a format that is nearly always data, or a folder with more than other formats."""
+    if not path.is_dir():
+        return suffix_of(path).startswith(_COMMON) or is_image(path)
+    has_others = False
+    for file in (Path(name) for _, _, names in os.walk(path) for name in names if not _is_stray(Path(name))):
+        if suffix_of(file).startswith(_COMMON) or is_image(file):
+            return True
+        has_others |= bool(suffix_of(file))
+    return not has_others
+
+
 def _data_among(paths: list[Path], enough: int) -> list[Path]:
-    """Less the files that were exported, and less the vague ones if there are ``enough`` without them."""
-    exports = {path.with_name(_name(path)) for path in paths if path.is_dir() or suffix_of(path).startswith(_EXPORTS)}
-    kept = [
-        path
-        for path in paths
-        if path.is_dir() or suffix_of(path).startswith(_EXPORTS) or path.with_name(_name(path)) not in exports
-    ]
-    plain = [path for path in kept if not _is_vague(path)]
-    return plain if len(plain) >= enough else kept
+    """Those in common formats, if any: a workbook beside them is likelier a codebook than data.
+
+    Else all of them, less the vague ones if there are ``enough`` without those.
+    """
+    if common := list(filter(_is_common, paths)):
+        return common
+    plain = [path for path in paths if not _is_vague(path)]
+    return plain if len(plain) >= enough else paths
 
 
 def _skipped(paths: list[Path], folder: Path, way_in: str = "") -> list[str]:
@@ -132,12 +143,15 @@ def _chosen(data: Path, entries: list[Path], name: str) -> list[Path]:
     raise InputError(f"--clients names {quote(name)}, but {data} has only {listing(map(_name, entries), 20)}.")
 
 
-def find_clients(data: Path, chosen: Sequence[str] = (), *, peek: bool = True) -> tuple[dict[str, Path], list[str]]:
+def find_clients(
+    data: Path, chosen: Sequence[str] = (), *, peek: bool = True, target: str = ""
+) -> tuple[dict[str, Path], list[str]]:
     """Each client's file or folder by name, and warnings about what was left out.
 
     Args:
         chosen: The only clients to take.
         peek: Whether this process may open every client's file, to tell predictions and sketches from data.
+        target: A client to take whatever its format, by name or path.
     """
     _require(data)
     if not data.is_dir():
@@ -148,6 +162,9 @@ def find_clients(data: Path, chosen: Sequence[str] = (), *, peek: bool = True) -
         paths, skipped = list(dict.fromkeys(path for name in chosen for path in _chosen(data, readable, name))), []
     else:
         paths = _data_among([path for path in readable if not (peek and _was_written_by_us(path))], 2)
+        named = [path for path in readable if target in (_name(path), path.name) or path == Path(target)]
+        if named and not set(named) & set(paths):
+            paths = [path for path in paths if _name(path) != _name(named[0])] + _data_among(named, 1)
         skipped = sorted(set(entries) - set(paths))
     clients: dict[str, Path] = {}
     for path in paths:
