@@ -12,7 +12,7 @@ test: .venv/.dev
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile $(ARGS)
 
 test-slow: .venv/.dev
-	$(BIN)/python -m pytest -m slow $(ARGS)
+	$(BIN)/python -m pytest -m 'slow or ci' $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -18,7 +18,7 @@ from fedrf.model import backbones, network
 from tests.bench.test_baselines import finished, model_of
 from tests.federations import IMAGES, QUICK, clients, fit
 from tests.release import cases
-from tests.release.test_release import EXPECTED, TRAINED, close
+from tests.release.test_release import EXPECTED, TRAINED, amended, close
 from tests.support import succeed
 
 SHORT = {"rounds": 2, "warmup": 0.5, "local_steps": 2, "batch_size": 32}
@@ -94,7 +94,7 @@ def test_a_run_from_the_cpu_goes_on_on_the_card_and_predicts_there(card, tmp_pat
     shutil.copy(cases.FILES / "checkpoints/fedrf-plus-2.safetensors", tmp_path / "checkpoint.safetensors")
     succeed(*cases.train_command("fedrf-plus", tmp_path), "--resume", "--device", "auto")
     assert "_fused_adam_" in card.operations
-    expected = EXPECTED["logits"]["fedrf-plus"]
+    expected = amended({"logits": EXPECTED["logits"]["fedrf-plus"]}, "fedrf-plus-2")["logits"]
     assert cases.logits_of(fedrf.load(tmp_path).to(card.device)) == close(expected, TRAINED)
     card.reset()
     table = pd.read_csv(io.StringIO(succeed("predict", tmp_path, cases.FILES / "data/c.csv").out))

@@ -32,6 +32,7 @@ def sources(tmp_path):
     return shutil.copytree(ROOT, tmp_path / "sources", ignore=ignored)
 
 
+@pytest.mark.ci
 def test_a_wheel_built_from_the_sdist_holds_all_that_runs(sources, tmp_path):
     run(sys.executable, "-m", "build", "--no-isolation", cwd=sources)
     install(next((sources / "dist").glob("*-py3-none-any.whl")), tmp_path)

@@ -25,6 +25,7 @@ def deployment(data, tmp_path_factory):
         yield deployment
 
 
+@pytest.mark.ci
 def test_an_unregistered_node_is_turned_away(deployment, data):
     deployment.make_key("stranger")
     stranger = deployment.start_node("stranger", data / "north.csv")
@@ -33,6 +34,7 @@ def test_an_unregistered_node_is_turned_away(deployment, data):
     deployment.nodes["north"].expect("SuperNode ID")  # The same command lets a registered node in.
 
 
+@pytest.mark.ci
 def test_the_superlink_listens_on_loopback_alone(deployment):
     sockets = [each for member in deployment.link.family() for each in member.net_connections()]
     assert {each.laddr for each in sockets if each.status == psutil.CONN_LISTEN} == {
@@ -41,6 +43,7 @@ def test_the_superlink_listens_on_loopback_alone(deployment):
 
 
 @pytest.mark.skipif(not HAS_NGINX, reason="needs nginx")
+@pytest.mark.ci
 def test_the_nodes_port_does_not_lead_to_the_control_api(deployment):
     trust = ssl.create_default_context(cafile=deployment.folder / "ca.crt")
 

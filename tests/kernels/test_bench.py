@@ -7,6 +7,7 @@ from bench.kernels import cli, plot
 from bench.kernels.measure import Case, Entry, measure
 
 
+@pytest.mark.ci
 def test_a_sweep_writes_rows_and_a_plot(tmp_path):
     out = tmp_path / "bench.csv"
     sizes = ["--n", "70", "300", "--dim", "3", "--frequencies", "20", "--device", "cpu"]
@@ -32,6 +33,7 @@ def test_a_missing_or_greedy_peer_is_a_labelled_row():
 
 
 @pytest.mark.parametrize("backend", ["triton"], indirect=True)
+@pytest.mark.ci
 def test_tiles_can_be_swept(backend, device, tmp_path):
     sizes = ["--n", "70", "--dim", "3", "--frequencies", "20", "--dtype", "float32", "--device", device]
     options = ["--backend", backend, "--peers", "--tiles", "sketch=16,32x32x16x4x2", "--seconds", "0"]

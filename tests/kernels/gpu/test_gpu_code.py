@@ -26,6 +26,7 @@ def test_each_configuration_compiles_fits_and_uses_tensor_cores(arch):
 
 
 @nvidia
+@pytest.mark.ci
 def test_the_hardest_configurations_compile_for_blackwell_and_the_check_can_fail():
     code = """
         from unittest import mock
@@ -52,10 +53,12 @@ def test_the_number_of_classes_compiles_nothing():
     assert run_python(f"        {IMPORTS}" + code, TRITON_INTERPRET=None)[0] == "2\n"
 
 
+@pytest.mark.ci
 def test_the_losses_on_a_second_device():
     run_isolated(ROOT / "tests/kernels/gpu/simulated_losses.py")
 
 
+@pytest.mark.ci
 def test_the_check_for_users_runs_with_few_packages_and_reports_a_fault(tmp_path):
     code = f"""
         import sys
