@@ -56,7 +56,7 @@ def test_two_ranks_read_only_their_own_files_and_match_one_process(data, unbroke
 @pytest.mark.ci
 def test_one_round_on_two_ranks_matches_one_process(data, tmp_path):
     Process(f"{TORCHRUN} 2 -m fedrf train {data} {FLAGS} --method fedrf-once", tmp_path / "log").check()
-    alone = train_in_one_process(data, tmp_path / "alone", method="fedrf-once", local_steps=5)
+    alone = train_in_one_process(data, tmp_path / "alone", method="fedrf-once", local_steps=5, device="cpu")
     assert_same_model(tmp_path / "out", alone, tolerance=1e-2)
     assert result_of(tmp_path / "out")["traffic"] == result_of(alone)["traffic"]
 
