@@ -40,8 +40,10 @@ def _one_round(server: Server) -> dict[str, Any]:
     peers = dict.fromkeys(sources)
 
     # 2. Sketches: a source gets the target's Σℓ, and the target the mean of the sources' Σℓ.
+    if server.schedule.aligns(server.round):
+        peers = {name: server.sketches.get(target) for name in sources}
     if server.phase is Phase.ADAPT:
-        peers = {name: server.sketches.get(target) for name in sources} | {target: pool(server.source_sketches())}
+        peers[target] = pool(server.source_sketches())
 
     # 3. Local steps: each client descends on its method's loss, then returns its new Σℓ and the weights that are due.
     replies = server.ask(Action.TRAIN, peers)

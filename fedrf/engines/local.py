@@ -39,6 +39,7 @@ def federate(
     """A server and its clients, ready for ``train``."""
     sources = tuple(name for name in rows if name != target)
     task = Task(shape=next(iter(rows.values())).shape, num_classes=num_classes, sources=sources, target=target)
-    task = replace(task, steps=steps_for(method, max(len(rows[name]) for name in sources)))
+    largest = max(len(rows[name]) for name in sources)
+    task = replace(task, steps=steps_for(method.suited_to(task.shape, extractor), largest))
     engine = LocalEngine({name: Client(name, rows[name], task, method, extractor=extractor) for name in rows})
     return Server(task, method, extractor=extractor), engine

@@ -54,6 +54,7 @@ class Client:
             raise ValueError(f"{name} has no rows.")
         if tuple(rows.shape) != task.shape:
             raise ValueError(f"{name} has samples of shape {tuple(rows.shape)}, but the others have {task.shape}.")
+        method = method.suited_to(task.shape, extractor)
         self.name, self.task, self.method, self.schedule = name, task, method, Schedule(method, task.steps)
         self.config = config = method.config
         self.is_target, self.device = name == task.target, choose_device(config.device)
@@ -99,6 +100,8 @@ class Client:
         new = {part for part in map(part_of, request.weights) if request.versions.get(part) != self.versions.get(part)}
         unheard = {part for part in new if request.merged.get(part) != self.versions.get(part)}
         weights = {key: value.to(self.device) for key, value in request.weights.items() if part_of(key) in new}
+        if self.unadapted and self.method.sources_go_on:
+            self.unadapted |= weights
         for key, parameter in self.local.optimizer.parameters.items():
             if key in weights:
                 start, self.received[key] = self.received.get(key), weights[key]

@@ -28,14 +28,19 @@ class Method:
     Attributes:
         adapts: Whether the warm-up ends. If it does not, no sketch is sent and the target never trains.
         sources_rest: Whether the target adapts alone, from what the sources sent when the warm-up ended.
+        sources_go_on: Whether the sources train and are averaged as in the warm-up, and the target takes no steps.
         sketches_by_class: Whether a source sends one sketch for each class.
         rounds: How many there are, the warm-up included.
     """
 
-    adapts, sources_rest, sketches_by_class = True, False, False
+    adapts, sources_rest, sources_go_on, sketches_by_class = True, False, False, False
 
     def __init__(self, config: Config) -> None:
         self.config, self.rounds = config, config.rounds
+
+    def suited_to(self, shape: tuple[int, ...], extractor: nn.Module | None = None) -> "Method":
+        """The form that this method takes on such samples, given the user's own network if there is one."""
+        return self
 
     def projection(self) -> nn.Module:
         """The model's layer between its features and its classifier."""

@@ -36,6 +36,10 @@ class Schedule:
     def adapts(self, round_index: int) -> bool:
         return round_index >= self.warmup_rounds and self.method.adapts
 
+    def aligns(self, round_index: int) -> bool:
+        """Whether the method decides what the sources get and send, or the warm-up's rules hold."""
+        return self.adapts(round_index) and not self.method.sources_go_on
+
     def sources_rest(self, round_index: int) -> bool:
         return self.method.sources_rest and self.adapts(round_index)
 
@@ -54,7 +58,7 @@ class Schedule:
         done = round_index + 1
         interval = max(1, STEPS_BETWEEN_AVERAGES // self.source_steps)
         extractor = classifier = done % interval == 0 or done in (self.warmup_rounds, self.rounds)
-        if self.adapts(round_index):
+        if self.aligns(round_index):
             interval = self.config.classifier_interval if self.config.protocol == "III" else 1
             classifier = (done - self.warmup_rounds) % interval == 0 or done == self.rounds
         return {*["extractor", "projection"] * extractor, *["classifier"] * classifier}

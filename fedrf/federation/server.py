@@ -52,6 +52,7 @@ class Server:
     """
 
     def __init__(self, task: Task, method: Method, *, extractor: nn.Module | None = None) -> None:
+        method = method.suited_to(task.shape, extractor)
         self.task, self.method, self.config, self.schedule = task, method, method.config, Schedule(method, task.steps)
         self.model = build_model(task.shape, task.num_classes, self.config, method.projection, extractor=extractor)
         self.channel = Channel(self.config, Codec(task, method, self.model))
@@ -158,7 +159,7 @@ class Server:
         if self.task.target in silent or silent.issuperset(self.task.sources):
             raise self._missing(self.task.target in silent)
         due = self.schedule.due(self.round) & self.versions.keys()
-        if self.phase is Phase.ADAPT:
+        if self.schedule.aligns(self.round):
             due &= self.method.averaged(self.model, is_target=False)
         self.due = sorted(due.union(self.due))
         return self.schedule.participants(self.round, self.task.sources)

@@ -63,7 +63,8 @@ class Handshake:
             self.note(note)
         sources = tuple(name for name in descriptions if name != target)
         task = Task(shape=schema.shape, num_classes=len(schema.classes), sources=sources, target=target)
-        task = replace(task, steps=steps_for(method_of(config), max(descriptions[name].rows for name in sources)))
+        largest = max(descriptions[name].rows for name in sources)
+        task = replace(task, steps=steps_for(method_of(config).suited_to(task.shape), largest))
         if all(descriptions[name].counts for name in sources):
             own = (dict(zip(descriptions[n].classes, descriptions[n].counts or (), strict=True)) for n in sources)
             counts = [[each.get(name, 0) for name in schema.classes] for each in own]

@@ -92,7 +92,7 @@ def test_steps_are_carried_over_only_if_their_reply_was_lost(lost):
 
 @pytest.mark.parametrize(
     ("name", "method", "columns", "rounds"),
-    [("target", "fedrf-plus", 6, 8), ("a", "source-only", 6, 10), ("a", "source-only", 300, 7)],
+    [("target", "fedrf-plus", 300, 8), ("a", "source-only", 6, 10), ("a", "source-only", 300, 7)],
 )
 def test_missed_rounds_are_made_up_by_a_deep_source_and_by_a_target_that_adapts_alone(name, method, columns, rounds):
     server, engine = federation(clients(columns=columns), method=method, rounds=10, warmup=0.2)
@@ -102,6 +102,6 @@ def test_missed_rounds_are_made_up_by_a_deep_source_and_by_a_target_that_adapts_
 
 def test_losing_half_of_the_messages_loses_rounds_but_not_the_model():
     result = fit(clients(), message_loss=0.5, rounds=40)
-    asked = sum(2 if record["phase"] == "warm-up" else 1 for record in result.history)
+    asked = sum(2 if record["phase"] == "warm-up" else 3 for record in result.history)
     assert 0.1 < sum(record["answered"] for record in result.history) / asked < 0.45
     assert result.target_accuracy > 90

@@ -1,10 +1,13 @@
 import pytest
 import torch
 
+from fedrf.federation.messages import Request
 from fedrf.methods.plus.class_mix import estimate_mix, logit_offsets, pull_to_sources
 from fedrf.methods.plus.neighbours import propagate
-from tests.federations import blobs, clients, fit
+from fedrf.train import train
+from tests.federations import SHIFTED, blobs, clients, federation, fit, same_weights
 
+PAIR = "fedrf-plus", "source-only"
 LONGER = {"rounds": 20, "local_steps": 8, "feature_dim": 32, "num_frequencies": 128}
 
 
@@ -29,9 +32,42 @@ def test_an_offset_between_sites_is_undone_and_the_large_change_is_reported():
     assert "changed" in plus.summary["warnings"][0]
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_an_offset_is_undone_though_half_of_the_messages_are_lost(seed):
+    assert fit(SHIFTED, message_loss=0.5, rounds=60, warmup=0.5, seed=seed).target_accuracy > 90
+
+
+@pytest.mark.parametrize("settings", [{}, {"protocol": "II"}, {"protocol": "III"}, {"epochs": 20}, {"holdout": 0.2}])
+def test_a_table_without_an_offset_gets_the_model_of_source_only(settings):
+    data = clients(300) | {"target": blobs(300, seed=2, shares=(6, 2, 1))}
+    plus, plain = (fit(data, method=name, **LONGER | {"local_steps": 3}, **settings) for name in PAIR)
+    assert same_weights(plus.model, plain.model)
+    assert plus.summary["changed_predictions"] == 0
+    assert plus.summary["target_mix"] == pytest.approx([6 / 9, 2 / 9, 1 / 9], abs=0.1)
+
+
+def test_recentring_a_table_changes_the_scalers_mean_alone():
+    plus, plain = (fit(SHIFTED, method=name, **LONGER).model.state_dict() for name in PAIR)
+    assert [key for key in plus if not torch.equal(plus[key], plain[key])] == ["scaler.mean"]
+
+
+def test_a_tables_sources_get_no_sketch_of_the_target():
+    server, engine = federation()
+    got = set()
+
+    def exchange(requests):
+        codec = server.channel.codec
+        got.update(name for name, request in requests.items() if codec.decode(Request, request).sketches)
+        return engine(requests)
+
+    list(train(server, exchange))
+    assert got == {"target"}
+
+
 @pytest.mark.parametrize("rows", [36, 400])
-def test_without_shift_nothing_is_lost(rows):
-    data = clients(rows, spread=1.0) | {"target": blobs(400, seed=2, spread=1.0)}
+def test_without_shift_nothing_is_lost_on_wide_rows(rows):
+    wide = {"columns": 256, "spread": 6.0}
+    data = clients(rows, **wide) | {"target": blobs(400, seed=2, **wide)}
     plain, plus = accuracies(data, "source-only", "fedrf-plus")
     assert plus > plain - 2
 

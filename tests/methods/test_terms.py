@@ -9,8 +9,15 @@ from fedrf.train import train
 from tests.federations import SHIFTED, federation, same_weights
 
 
+def two_layers():
+    torch.manual_seed(0)
+    return torch.nn.Sequential(torch.nn.Linear(6, 16), torch.nn.ReLU())
+
+
 def adapted(method, **settings):
     """The target's and the source a's side of a finished run."""
+    if method == "fedrf-plus":  # It has no terms for a table.
+        settings["extractor"] = two_layers()
     server, engine = federation(SHIFTED, method=method, rounds=12, local_steps=10, warmup=0.25, **settings)
     list(train(server, engine))
     return engine.clients["target"].local, engine.clients["a"].local
@@ -46,7 +53,8 @@ def test_the_mmd_term_of_tca_trains_the_projection_alone():
 
 def test_the_target_of_plus_learns_its_pseudo_labels_with_its_extractor_and_its_classifier(monkeypatch):
     def doubt(local):
-        return F.cross_entropy(local.model(local.sample) + local.memory["offsets"], local.memory["labels"])
+        logits = local.model(local.sample) + local.memory["offsets"]
+        return F.kl_div(logits.log_softmax(1), local.memory["labels"], reduction="batchmean")
 
     target, source = adapted("fedrf-plus")
     monkeypatch.setattr(FedRFPlus, "pseudo_label_loss", lambda method, local: torch.zeros(()))

@@ -78,10 +78,11 @@ def test_the_coordinator_asks_as_it_did(tmp_path):
     class Recorded:
         def __call__(self, requests):
             exchange = script.pop(0)
-            assert requests.keys() == exchange["request"].keys()
-            for name, request in requests.items():
+            # In the last round a table's source is asked too, where it used to rest. Here it stays silent.
+            assert requests.keys() == exchange["request"].keys() | ({"a"} if exchange is EXCHANGES[5] else set())
+            for name, recorded in exchange["request"].items():
                 if script:  # The last holds the count of bytes, which a new setting would raise.
-                    assert_says_the_same(request, exchange["request"][name])
+                    assert_says_the_same(requests[name], recorded)
             return exchange["reply"]
 
         def state_dict(self):

@@ -120,8 +120,9 @@ def test_the_default_budget_grows_to_one_pass_and_one_that_is_set_does_not():
 
 
 def test_epochs_set_the_sources_steps_and_leave_the_targets(tmp_path):
-    assert train(tmp_path, "--epochs", 12)["source_steps"] * 64 == 12 * 400
-    server, engine = federation(epochs=64)
+    assert 12 * 400 <= train(tmp_path, "--epochs", 12)["source_steps"] * 64 < 12.5 * 400
+    assert federation(epochs=64)[0].task.steps == 19, "a table's sources train in all eight rounds"
+    server, engine = federation(epochs=64, wide_columns=6)
     assert server.task.steps == 25
     assert engine.clients["target"].schedule.steps(6, 0, eager=False) == 3
 

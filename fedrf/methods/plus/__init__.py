@@ -8,13 +8,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fedrf.federation.local import GENTLE_PACE, Local, Progress
 from fedrf.federation.method import Method, Round
-from fedrf.methods.plus.normalisation import restandardise
-from fedrf.methods.plus.plan import find_mix, is_table, make_plan
+from fedrf.methods.plus.plan import make_plan
+from fedrf.methods.plus.recentring import Recentring, settle
 from fedrf.model.backbones import Jitter
 
 STEPS_PER_PLAN = 30
@@ -27,17 +27,17 @@ class FedRFPlus(Method):
     sources_rest = True  # Nothing about the target can then spoil the sources' model.
     sketches_by_class = True
 
+    def suited_to(self, shape: tuple[int, ...], extractor: nn.Module | None = None) -> Method:
+        is_table = extractor is None and len(shape) == 1 and shape[0] < self.config.wide_columns
+        return Recentring(self.config) if is_table else self
+
     def adapt(self, local: Local, this: Round) -> Progress:
         # On images the plan is renewed, since their neighbours improve as the network learns.
         memory, on_images = local.memory, local.sample.ndim == 4
         due = not memory or (on_images and local.feed.position >= int(memory["position"]) + STEPS_PER_PLAN)
         if due and this.peer is not None:
-            sample = list(local.sample.split(256))
-            if not memory:
-                mix, memory["mix_interval"] = find_mix(local.model, sample, this.peer, local.random_features)
-                memory["mix"] = torch.zeros(local.feed.num_classes) if mix is None else mix
-                restandardise(local.model, sample, this.peer, local.random_features)
-            plan = make_plan(local.model, sample, this.peer, local.random_features)
+            settle(local, this.peer)
+            plan = make_plan(local.model, local.sample.split(256), this.peer, local.random_features)
             memory |= {name: value.to(local.device) for name, value in plan._asdict().items()}
             memory["position"] = torch.tensor(local.feed.position)
         loss = partial(self.loss, local, memory["goal"]) if memory else None
@@ -51,7 +51,7 @@ class FedRFPlus(Method):
     def pseudo_label_loss(self, local: Local) -> Tensor:
         """Cross-entropy against the plan's labels, on a batch of their rows. It trains the classifier too."""
         chosen = torch.randperm(len(local.sample), device=local.device)[: self.config.batch_size]
-        noise = STRONG_JITTER if isinstance(local.model.scaler, Jitter) else local.noise * (not is_table(local.model))
+        noise = STRONG_JITTER if isinstance(local.model.scaler, Jitter) else local.noise
         logits = local.model.classify(local.embed(local.sample[chosen], noise))
         return F.cross_entropy(logits + local.memory["offsets"], local.memory["labels"][chosen])
 

@@ -5,6 +5,8 @@ classes, which makes the classifier less sure. And it can push a drifted class i
 classifier surer, but leaves the sketch as far from any mix of the sources' classes as it was. So both must agree.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -20,7 +22,7 @@ SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)
 
 
 @torch.no_grad()
-def restandardise(model: Model, sample: list[Tensor], sources: Sketches, random: fk.RandomFeatures) -> None:
+def restandardise(model: Model, sample: Sequence[Tensor], sources: Sketches, random: fk.RandomFeatures) -> None:
     """Move the scaler's and the batch norms' statistics part of the way from the sources' to the sample's."""
     statistics = [model.scaler.mean] if isinstance(model.scaler, Scaler) else []
     for module in model.extractor.modules():

@@ -1,5 +1,6 @@
 """What the target of ``fedrf-plus`` trains towards: pseudo-labels, and a sketch that respects its class mix."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,7 +12,6 @@ from fedrf.federation.messages import Sketches
 from fedrf.methods.plus.class_mix import Estimate, balanced, estimate_mix, logit_offsets, pull_to_sources
 from fedrf.methods.plus.neighbours import propagate
 from fedrf.model.network import Model
-from fedrf.model.scaling import Scaler
 
 TEMPERATURE = 0.3  # Propagation blurs the probabilities, and this makes them sharp again.
 
@@ -30,11 +30,6 @@ class Plan(NamedTuple):
     goal: Tensor
 
 
-def is_table(model: Model) -> bool:
-    """Whether its rows are separate measurements. Neighbours and noise then blur what the classifier tells apart."""
-    return isinstance(model.scaler, Scaler) and not model.scaler.is_wide
-
-
 def _per_class(sources: Sketches, features: Tensor, predicted: Tensor, random: fk.RandomFeatures) -> Tensor:
     """A class that no source could sketch is represented by the target's own rows, and so is left where it is."""
     own = random.sketch(features, (predicted / predicted.sum(0).clamp(min=1)).to(features.device)).cpu()
@@ -42,7 +37,7 @@ def _per_class(sources: Sketches, features: Tensor, predicted: Tensor, random: f
 
 
 @torch.no_grad()
-def find_mix(model: Model, sample: list[Tensor], sources: Sketches, random: fk.RandomFeatures) -> Estimate:
+def find_mix(model: Model, sample: Sequence[Tensor], sources: Sketches, random: fk.RandomFeatures) -> Estimate:
     """``estimate_mix`` of the target. The model must still be the sources', or its sketch would fit too well."""
     features = torch.cat([model.embed(x) for x in sample])
     predicted = F.one_hot(model.classify(features).argmax(1).cpu(), len(sources.counts) - 1).float()
@@ -51,12 +46,11 @@ def find_mix(model: Model, sample: list[Tensor], sources: Sketches, random: fk.R
 
 
 @torch.no_grad()
-def make_plan(model: Model, sample: list[Tensor], sources: Sketches, random: fk.RandomFeatures) -> Plan:
+def make_plan(model: Model, sample: Sequence[Tensor], sources: Sketches, random: fk.RandomFeatures) -> Plan:
     """From what the model, in evaluation mode, makes of batches of the target's rows, and the sources' sketches."""
     features = torch.cat([model.embed(x) for x in sample])
-    labels = probabilities = model.classify(features).softmax(1).cpu()
-    if not is_table(model):
-        labels = propagate(probabilities, torch.cat([model.represent(x) for x in sample]).cpu())
+    probabilities = model.classify(features).softmax(1).cpu()
+    labels = propagate(probabilities, torch.cat([model.represent(x) for x in sample]).cpu())
     predicted = F.one_hot(labels.argmax(1), labels.shape[1]).float()
     counts, mix = sources.counts[:-1], predicted.mean(0)
 
@@ -64,5 +58,4 @@ def make_plan(model: Model, sample: list[Tensor], sources: Sketches, random: fk.
     if pull := pull_to_sources(mix, counts, float(1 - probabilities.amax(1).mean())):
         labels = labels.lerp(balanced(labels, counts / counts.sum()), pull)
         mix = mix.lerp(counts / counts.sum(), pull)
-    offsets = torch.zeros_like(mix) if is_table(model) else logit_offsets(labels, counts)
-    return Plan(labels, offsets, mix @ _per_class(sources, features, predicted, random))
+    return Plan(labels, logit_offsets(labels, counts), mix @ _per_class(sources, features, predicted, random))
