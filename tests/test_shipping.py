@@ -58,6 +58,16 @@ def test_the_sources_prior_is_calibrated_and_every_way_to_it_agrees(runs, method
     assert 100 * (written["class"] == frame.label).mean() == pytest.approx(sources["accuracy"])
 
 
+@pytest.mark.parametrize("method", ["fedrf-plus", "source-only"])
+@pytest.mark.parametrize("seed", range(3))
+def test_the_sources_labels_set_the_mean_probability_though_training_ends_early(tmp_path, method, seed):
+    data = clients(2000, shares=(4, 1), spread=3.0)
+    fit(data, method=method, rounds=4, local_steps=10, learning_rate=0.1, seed=seed).save(tmp_path)
+    x, y = (torch.cat(parts) for parts in zip(data["a"], data["b"], strict=True))
+    found = fedrf.load(tmp_path).predict_proba(x, prior="sources")[:, 1].mean()
+    assert found == pytest.approx(y.float().mean().item(), abs=0.015)
+
+
 def test_a_gap_tells_the_model_more_than_the_mean_in_its_place(runs):
     rows = ward(200, 9)
     model = fedrf.load(runs / "fedrf-plus")

@@ -48,5 +48,6 @@ def assess(
         with client.unadapted_model(statistics=False):
             plain = client.logits()
     # Each source took its own shares out of the logits, so the average of their models lacks the average of those.
-    scales, bias = calibrate(adapted, plain, found.get("weighed_mix", source_mix), LABEL_SMOOTHING)
+    weighed = found.get("weighed_mix", source_mix)
+    scales, bias = calibrate(adapted, plain, weighed, found.get("fitted_mix") or weighed, LABEL_SMOOTHING)
     return found, Priors("equal", source_mix, found["target_mix"], scales, bias)

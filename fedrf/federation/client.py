@@ -21,6 +21,7 @@ from fedrf.federation.schedule import Schedule
 from fedrf.federation.sketches import SKETCH_ROWS, num_groups, sketch_groups
 from fedrf.federation.task import Task
 from fedrf.model.network import build_model
+from fedrf.model.priors import bias_for
 from fedrf.model.scaling import Scaler, moments_of
 from fedrf.model.scoring import View, add_to_tally, empty_tally
 
@@ -143,11 +144,23 @@ class Client:
         if self.is_target and self.unadapted:
             before, after = self.before_and_after()
             found["changed"] = (before.predicted != after.predicted).float().mean()
+        if not self.is_target and len(self.feed) >= SMALLEST_GROUP and self.schedule.ends_unadapted:
+            found["mix"] = self._fitted_mix()
         if not self.is_target and self.config.holdout:
             found["tally"] = empty_tally(self.task.num_classes)
             for batch in self._features(HELD_OUT_SEARCH, held_out=True):
                 add_to_tally(found["tally"], self.model.classify(batch.x).detach().cpu(), self.feed.labels(batch))
         return found
+
+    @torch.no_grad()
+    def _fitted_mix(self) -> Tensor:
+        """The prior under which a source's mean probabilities are its labels' shares."""
+        batches = list(self._features())
+        logits = torch.cat([self.model.classify(batch.x).cpu() for batch in batches])
+        labels = torch.cat([self.feed.labels(batch) for batch in batches])
+        counts = 1 + torch.bincount(labels, minlength=self.task.num_classes)
+        shares = counts / counts.sum()
+        return (shares.log() + bias_for(logits + shares.log(), shares)).softmax(0)
 
     @torch.no_grad()
     def _features(self, limit: int = SKETCH_ROWS, held_out: bool = False) -> Iterator[Batch]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from fedrf.federation.averaging import Update, average
 from fedrf.federation.messages import SMALLEST_GROUP, Reply
 from fedrf.federation.server import Server
 from fedrf.federation.sketches import pool
@@ -74,7 +75,10 @@ def at_end(server: Server, replies: Mapping[str, Reply]) -> dict[str, Any]:
         )
     for warning in warnings:
         logger.warning("%s", warning)
+    sources = [replies[name] for name in sorted(server.task.sources) if name in replies]
+    fitted = [Update({"mix": each.mix}, int(each.rows)) for each in sources if each.mix is not None and each.rows > 0]
     return {
+        "fitted_mix": average(fitted, server.config.weight_cap)["mix"].tolist() if fitted else None,
         "distances_before": server.findings.get("distances_before", {}),
         "distances": server.distances(),
         "target_mix": None if target.mix is None or not target.mix.any() else target.mix.tolist(),

@@ -95,7 +95,8 @@ class Reply(Message):
         loss: Its mean loss in this round.
         moments: Statistics of each column, for scaling.
         tally: A source's held-out rows, counted by class and outcome.
-        mix: The target's estimate of its class shares; all 0 if it cannot tell them from the sources'.
+        mix: The target's estimate of its class shares; all 0 if it cannot tell them from the sources'. From a source,
+            the prior that makes the model's probabilities fit its labels.
         changed: The share of the target's predictions that adaptation changed.
     """
 

@@ -33,6 +33,11 @@ class Schedule:
         self.source_steps = steps or self.config.local_steps
         self.source_rounds = max(1, self.warmup_rounds) if method.sources_rest else self.rounds
 
+    @property
+    def ends_unadapted(self) -> bool:
+        """Whether the sources end with the model that the target began from, which only labels have shaped."""
+        return self.method.sources_rest or not self.aligns(self.rounds - 1)
+
     def adapts(self, round_index: int) -> bool:
         return round_index >= self.warmup_rounds and self.method.adapts
 

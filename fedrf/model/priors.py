@@ -7,19 +7,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_SMALLEST_SHARE = 1e-4
+SMALLEST_SHARE = 0.02  # This fraction of an equal share is added to every share, so that its logarithm is finite.
+_NO_SHARE = 1e-4
+_TRUST = 0.9  # What a row says against the prior counts for this much, since the labels came from other sites.
 _UNCHANGED = 1.0, 0.0
 _NUMBERS = 1 << 18  # Calibration reads at most this many logits.
 
 
 def _log(mix: list[float]) -> Tensor:
-    return torch.tensor(mix).clamp(min=_SMALLEST_SHARE / len(mix)).log()
+    return torch.tensor(mix).clamp(min=_NO_SHARE / len(mix)).log()
 
 
 def _powers(logits: Tensor) -> Tensor:
     """Features of unit length make logits level off, and self-training steepens their middle. A cube undoes both."""
     centred = logits - logits.mean(1, keepdim=True)
     return torch.stack([centred, centred**3 / 10], 2)
+
+
+def bias_for(logits: Tensor, mix: Tensor) -> Tensor:
+    """What to add to the logits so that their mean probabilities are ``mix``, by damped Sinkhorn steps."""
+    bias, floor = torch.zeros_like(mix), SMALLEST_SHARE / len(mix)
+    for _ in range(30):
+        bias += ((mix + floor) / ((logits + bias).softmax(1).mean(0) + floor)).log() / 2
+    return bias
 
 
 class Priors(NamedTuple):
@@ -49,20 +59,22 @@ class Priors(NamedTuple):
 
 
 def calibrate(
-    adapted: Tensor, plain: Tensor, source_mix: list[float], smoothing: float
+    adapted: Tensor, plain: Tensor, source_mix: list[float], prior: list[float], smoothing: float
 ) -> tuple[list[float], list[float]]:
     """The scales and the biases that make ``adapted`` logits as sure as the sources' labels warrant.
 
     Training on its own pseudo-labels makes a model surer, with no new evidence. So the ``plain`` logits of the same
-    rows, which only labels have shaped, stand in for labels, at the sources' shares and without the label smoothing.
+    rows, which only labels have shaped, stand in for labels: under the ``prior`` that fits the sources' rows, and
+    without the label smoothing towards ``source_mix``.
     """
     from scipy.optimize import minimize
     from scipy.special import log_softmax
 
     step, start = max(1, adapted.numel() // _NUMBERS), _log(source_mix).double().numpy()
     powers = _powers(adapted[::step].double()).numpy()
-    wanted = np.exp(log_softmax(plain[::step].double().numpy() + start, 1))
+    wanted = np.exp(log_softmax(plain[::step].double().numpy() + _log(prior).numpy(), 1))
     wanted = np.maximum(wanted - smoothing * np.exp(start), smoothing**2 * wanted)
+    wanted = wanted**_TRUST * np.exp((1 - _TRUST) * start)
     wanted /= wanted.sum(1, keepdims=True)
 
     def loss(change: np.ndarray) -> tuple[float, np.ndarray]:

@@ -51,6 +51,15 @@ def test_recentring_a_table_changes_the_scalers_mean_alone():
     assert [key for key in plus if not torch.equal(plus[key], plain[key])] == ["scaler.mean"]
 
 
+def test_recentring_leaves_a_category_alone_however_common_it_is_at_the_target():
+    data = {}
+    for name, (x, y) in SHIFTED.items():
+        flag = torch.arange(len(x)) % 10 < (6 if name == "target" else 3)
+        data[name] = torch.cat([x, flag[:, None]], 1), y
+    plus, plain = (fit(data, method=name, **LONGER).model.scaler.mean for name in PAIR)
+    assert (plus != plain).tolist() == [True] * 6 + [False]
+
+
 def test_a_tables_sources_get_no_sketch_of_the_target():
     server, engine = federation()
     got = set()

@@ -6,9 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedrf.model.priors import SMALLEST_SHARE, bias_for
+
 RIDGE = 100.0  # The penalty is this many times the part of the target's sketch that no mix explains.
 RARE = 0.4  # A class is rare if it has at most this fraction of an equal share.
-SMALLEST_SHARE = 0.02  # This fraction of an equal share is added to every share, so that its logarithm is finite.
 
 
 class Estimate(NamedTuple):
@@ -99,8 +100,6 @@ def pull_to_sources(mix: Tensor, counts: Tensor, error_rate: float) -> float:
 
 
 def balanced(labels: Tensor, mix: Tensor) -> Tensor:
-    """Soft labels with one factor for each class, found by damped Sinkhorn steps, so that their mean is ``mix``."""
-    logits, floor = labels.clamp(min=1e-8).log(), SMALLEST_SHARE / len(mix)
-    for _ in range(30):
-        logits += ((mix + floor) / (logits.softmax(1).mean(0) + floor)).log() / 2
-    return logits.softmax(1)
+    """Soft labels with one factor for each class, so that their mean is ``mix``."""
+    logits = labels.clamp(min=1e-8).log()
+    return (logits + bias_for(logits, mix)).softmax(1)
