@@ -84,6 +84,7 @@ def measure(data: Path, out: Path, method: str, repeats: int) -> Iterator[dict[s
         batch_size=BATCH,
         feature_dim=WIDTH,
         warmup=0.0,
+        wide_columns=1 if method == "fedrf-plus" else Config.wide_columns,  # On a table it takes no sketch's gradient.
         device="cpu",
     )
     sketches = {"fused": fk.RandomFeatures.sketch, "plain": plain_sketch}

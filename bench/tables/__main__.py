@@ -5,7 +5,7 @@ import logging
 from itertools import groupby
 from pathlib import Path
 
-from bench.tables import report, sites
+from bench.tables import report, sites, steps
 from bench.tables.data import FOLDERS, IMAGES, client_names
 from bench.tables.federation import WarmUps
 from bench.tables.images import run_on_images
@@ -14,7 +14,7 @@ from bench.tables.runs import append_row, perform, unfinished
 
 RESULTS = Path(__file__).parents[1] / "results"
 DOCS = Path(__file__).parents[2] / "docs"
-OTHER_PARTS = "tables", "images"
+OTHER_PARTS = "tables", "steps", "images"
 MARKER = "<!-- python -m bench.tables -->\n"
 
 
@@ -25,6 +25,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--results", type=Path, default=RESULTS, help="name a new folder to rerun, or for other data")
     options = parser.parse_args(arguments)
     results, on_tables = options.results / "tables_runs.csv", options.results / "tables_sites.csv"
+    by_step = options.results / "tables_steps.csv"
 
     if options.data is not None:
         if not any(client_names(options.data, data) for data in FOLDERS):
@@ -38,13 +39,16 @@ def main(arguments: list[str] | None = None) -> None:
         for each in unfinished(sites.planned_runs(options.data), on_tables) if "tables" in options.parts else ():
             append_row(each._asdict() | (outcome := sites.perform(each, options.data)), on_tables)
             print(*each, outcome["score"], flush=True)
+        if "steps" in options.parts:
+            steps.run_steps(options.data, by_step)
         if "images" in options.parts and (options.data / IMAGES).is_dir():
             run_on_images(options.data, options.results / "tables_images.csv")
     if not results.exists():
         parser.error(f"There is no {results} to draw yet.")
 
     finished = report.read_runs(results)
-    print(tables := report.tables(finished) + (sites.table(on_tables) if on_tables.exists() else ""))
+    others = [part.table(path) for part, path in [(sites, on_tables), (steps, by_step)] if path.exists()]
+    print(tables := report.tables(finished) + "".join(others))
     plots = options.results
     if options.results == RESULTS:  # The docs show the project's own results and no others.
         plots, page = DOCS / "img", DOCS / "accuracy.md"

@@ -55,18 +55,22 @@ def _plain(runs: pd.DataFrame, *, skewed: bool = False, lost: float = 0.0) -> pd
     return runs[usual & (runs.skewed == skewed) & (runs.message_loss == lost)]
 
 
+def markdown(lines: list[list[str]]) -> str:
+    """A table whose first line is its header."""
+    return "".join(f"| {' | '.join(line)} |\n" for line in [lines[0], ["---"] * len(lines[0]), *lines[1:]])
+
+
 def _table(runs: pd.DataFrame, slides: dict[str, float]) -> str:
     targets = sorted(runs.target.unique())
     header = ["Method", *(f"→ {name}" for name in targets), "Mean", "Seeds", "MB in all", "MB to align"]
     lines = [header + ["Slides"] * bool(slides)]
-    lines.append(["---"] * len(lines[0]))
     for label, own in runs.groupby("label", sort=False):
         by_seed = own.groupby("seed").accuracy.mean()
         line = [label, *(f"{value:.1f}" for value in own.groupby("target").accuracy.mean()[targets])]
         line += [f"{by_seed.mean():.1f}" + (f" ± {by_seed.std():.1f}" if len(by_seed) > 1 else ""), str(len(by_seed))]
         line += [f"{own.megabytes.mean():.{0 if own.megabytes.mean() >= 10 else 2}f}", f"{own.sketch.mean() / 1e6:.2f}"]
         lines.append(line + [str(slides.get(label, ""))] * bool(slides))
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return markdown(lines)
 
 
 def tables(runs: pd.DataFrame) -> str:
@@ -80,7 +84,7 @@ def tables(runs: pd.DataFrame) -> str:
             (", half of all messages lost", _plain(own, lost=0.5), {}),
         ]:
             if len(chosen):
-                sections.append(f"### {title}{suffix}\n\n{_table(chosen, slides)}\n")
+                sections.append(f"### {title}{suffix}\n\n{_table(chosen, slides)}")
     return "\n".join(sections)
 
 

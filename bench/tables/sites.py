@@ -12,6 +12,7 @@ import pandas as pd
 from sklearn.metrics import r2_score, roc_auc_score
 
 from bench.tables.pooled import POOLED, for_tables
+from bench.tables.report import markdown
 from fedrf.cli import main
 from fedrf.methods import ONE_ROUND
 
@@ -124,7 +125,6 @@ def table(results: Path) -> str:
     kinds = {data: "R²" if TABLES[data].task == "regression" else "AUROC" for data in names}
     lines = [["Method", *(f"{data} → {TABLES[data].target}, {kinds[data]}" for data in names)]]
     lines[0] += ["Calibration error", "MB a source"]
-    lines.append(["---"] * len(lines[0]))
     for (method, epsilon), own in runs.groupby(["method", "epsilon"], sort=False):
         scores = own.groupby("data").score.agg(["mean", "std"]).reindex(names).to_numpy()
         line = [method + f", ε = {epsilon}" * bool(epsilon)]
@@ -134,4 +134,4 @@ def table(results: Path) -> str:
         means = own.groupby("data", sort=False)[["calibration_error", "bytes_per_source"]].mean()
         line.append(" / ".join(f"{value:.3f}" for value in means.calibration_error.dropna()))
         lines.append([*line, " / ".join(f"{value / 1e6:.2f}" for value in means.bytes_per_source)])
-    return "\n### Real tables\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    return f"\n### Real tables\n\n{markdown(lines)}"

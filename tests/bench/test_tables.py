@@ -1,6 +1,9 @@
-import numpy as np
+import pkgutil
 
-from bench.tables import runs
+import numpy as np
+import pandas as pd
+
+from bench.tables import runs, steps
 from bench.tables.__main__ import main
 from bench.tables.data import FOLDERS
 from bench.tables.federation import warmed_up
@@ -38,3 +41,16 @@ def test_the_benchmark_resumes_and_draws(tmp_path, monkeypatch, capsys):
     assert len(lines) == 1 + 2 * 3 * 3
     assert "| fedrf-plus |" in capsys.readouterr().out
     assert (tmp_path / "tables_bytes.png").stat().st_size > 0
+
+
+def test_each_step_can_be_taken_out_and_its_worth_is_the_loss_without_it(tmp_path, monkeypatch):
+    for name, _ in (steps.STEPS | steps.IMAGE_STEPS).values():
+        pkgutil.resolve_name(f"fedrf.methods.plus.{name}")
+    (tmp_path / FOLDERS["surf"]).mkdir(parents=True)
+    for name, (x, y) in list(clients(100, columns=256, spread=9.0).items())[:2]:
+        np.savez(tmp_path / FOLDERS["surf"] / name, x=x, y=y)
+    monkeypatch.setattr(runs.Run, "config", lambda run: Config(**QUICK | {"learning_rate": 0.05}))
+    steps.run_steps(tmp_path, results := tmp_path / "steps.csv")
+    means = pd.read_csv(results).query("not skewed").groupby("without").accuracy.mean()
+    assert means.nunique() > 1
+    assert f"| Neighbours | {means['nothing'] - means['Neighbours']:+z.1f} |" in steps.table(results)

@@ -103,10 +103,10 @@ def test_the_offsets_keep_a_rare_class_from_being_trained_away(monkeypatch):
     assert found > 1.1 * rare_rows_found()
 
 
-def test_the_pseudo_labels_shares_are_kept_out_by_half_or_for_a_rare_class_wholly():
+def test_the_pseudo_labels_shares_are_kept_out_only_for_a_rare_class():
     labels = torch.eye(2)[[0] * 8 + [1] * 2]
     ratio = torch.tensor([0.21 / 0.81]).log()
-    torch.testing.assert_close(logit_offsets(labels, torch.tensor([500, 500])).diff(), ratio / 2)
+    assert not logit_offsets(labels, torch.tensor([500, 500])).any()
     torch.testing.assert_close(logit_offsets(labels, torch.tensor([950, 50])).diff(), ratio)
 
 

@@ -82,10 +82,10 @@ def has_rare_class(counts: Tensor) -> bool:
 def logit_offsets(labels: Tensor, counts: Tensor) -> Tensor:
     """What to add to the logits in training, so that the model need not learn the pseudo-labels' shares.
 
-    Neighbours favour large classes: good for accuracy, bad for balanced accuracy. Half of them serves both. But
-    where the sources' ``counts`` show a rare class, finding it is the task, and the shares are kept out altogether.
+    Neighbours favour large classes. That is good for accuracy, so nothing is added unless the sources' ``counts``
+    show a rare class: finding it is then the task.
     """
-    return (labels.mean(0) + SMALLEST_SHARE / len(counts)).log() * (1.0 if has_rare_class(counts) else 0.5)
+    return (labels.mean(0) + SMALLEST_SHARE / len(counts)).log() * has_rare_class(counts)
 
 
 def pull_to_sources(mix: Tensor, counts: Tensor, error_rate: float) -> float:

@@ -8,7 +8,7 @@ from fedrf.model.scaling import WIDE
 
 NEIGHBOURS = 7
 ONE_SIDED = 0.03  # Weight of a link that only one of its rows chose. Mutual links keep hubs from spreading a class.
-STRENGTH_WIDE, STRENGTH_NARROW = 0.85, 0.6  # With few columns the classifier has already seen what neighbours know.
+STRENGTH = 0.85  # The share of a row's label that comes from its neighbours.
 NO_AGREEMENT, FULL_AGREEMENT = 0.1, 0.35  # Cohen's κ between the predictions of linked rows.
 STEPS = 12
 
@@ -32,7 +32,7 @@ def propagate(probabilities: Tensor, points: Tensor) -> Tensor:
     chance = (torch.bincount(predicted) / rows).square().sum()
     kappa = (agreement - chance) / (1 - chance).clamp(min=1e-6)
     trust = ((kappa - NO_AGREEMENT) / (FULL_AGREEMENT - NO_AGREEMENT)).clamp(0, 1)
-    strength = float(trust) * (STRENGTH_WIDE if wide else STRENGTH_NARROW)
+    strength = float(trust) * STRENGTH
 
     labels = probabilities
     for _ in range(STEPS):
