@@ -52,5 +52,5 @@ def _one_round(server: Server) -> dict[str, Any]:
     for part in sorted(server.due):
         updates = updates_of(part, replies)
         if updates.keys() - {target}:
-            server.publish(part, average(updates.values(), server.config.weight_cap), heard=updates, asked=sources)
+            server.publish(part, average(updates.values(), server.config.weight_cap), heard=updates)
     return server.close_round(replies)

@@ -10,7 +10,7 @@ from torch import Tensor
 SMALLEST_GROUP = 20  # No sketch or moment of fewer distinct rows leaves a client; see docs/privacy.md.
 # The kinds under which bytes are counted, each with its tensors. Whatever is not named here is "other".
 TRAFFIC_KINDS = {
-    "sketch": ("sketch", "counts", "mix"),
+    "sketch": ("sketch", "counts"),
     "classifier": ("classifier",),
     "extractor": ("extractor", "projection"),
     "scaling": ("scaler", "moments"),

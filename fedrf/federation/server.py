@@ -22,7 +22,6 @@ from fedrf.model.network import PARTS, build_model
 from fedrf.model.scaling import Scaler
 
 PATIENCE = 5  # The target, or all the sources, may leave this many requests in a row unanswered.
-SILENT_VOTE = 0.25  # A source that was asked and not heard gives this vote to the last average, which holds its work.
 OLDEST_SKETCH = 10  # After this many rounds, a sketch describes features that its client no longer has.
 _KEPT_MOMENTS = 1 << 18  # Sources × columns.
 _PLAIN_STATE = ("round", "serial", "versions", "held", "merged", "due", "sketched_in", "history", "findings")
@@ -164,12 +163,8 @@ class Server:
         self.due = sorted(due.union(self.due))
         return self.schedule.participants(self.round, self.task.sources)
 
-    def publish(self, part: str, mean: dict[str, Tensor], heard: Collection[str], asked: Collection[str]) -> None:
+    def publish(self, part: str, mean: dict[str, Tensor], heard: Collection[str]) -> None:
         """Make ``mean`` the new version of a part, which every client gets with its next request."""
-        if silent := SILENT_VOTE * len(set(asked).difference(heard)):
-            last = {key: value for key, value in self.model.weights([part]).items() if value.is_floating_point()}
-            last = {key: value for key, value in last.items() if not value.equal(mean[key])}  # -inf would give NaN.
-            mean |= {key: mean[key].lerp(value, silent / (silent + len(heard))) for key, value in last.items()}
         self.model.load_state_dict(mean, strict=False)
         self.merged |= {name: self.merged.get(name, {}) | {part: self.versions[part]} for name in heard}
         self.versions[part] += 1

@@ -66,11 +66,11 @@ def test_arrival_order_does_not_change_a_bit():
     assert server.versions["classifier"] == 7
 
 
-def test_the_last_average_stands_in_for_a_silent_source():
+def test_a_silent_source_has_no_part_in_the_average():
     server, _ = federation(local_steps=10)
     one_round(server, [("a", 10.0), ("b", 10.0)])
-    one_round(server, [("a", 0.0)])
-    assert server.model.classifier.bias.tolist() == pytest.approx([2.0] * 3)
+    one_round(server, [("a", 3.0)])
+    assert server.model.classifier.bias.tolist() == pytest.approx([3.0] * 3)
 
 
 def test_a_round_without_rows_leaves_the_model_and_warns(caplog):

@@ -1,6 +1,7 @@
-"""Write ``files/changed.json``: where ``fedrf-plus`` now gives other values than the release did.
+"""Write ``files/changed.json``: where ``fedrf-plus`` gives other values than the release did, and the bytes that
+``source-only`` sends.
 
-Run ``python -m tests.release.repin`` only after a deliberate change of that method, and read the difference.
+Run ``python -m tests.release.repin`` only after a deliberate change of those, and read the difference.
 """
 
 import json
@@ -25,6 +26,9 @@ def runs(scratch):
         yield name_of(cut), test_release.resumed(Path(tempfile.mkdtemp(dir=scratch)), cut)
     for case in (case for case in cases.SEEDED if case[0] == "fedrf-plus"):
         yield name_of(case), (cases.values_of(cases.fit(*case), case[1]), test_release.EXPECTED["seeds"][name_of(case)])
+    for case in (case for case in cases.SEEDED if case[0] == "source-only"):
+        old = {"traffic": test_release.EXPECTED["seeds"][name_of(case)]["traffic"]}
+        yield name_of(case), (cases.values_of(cases.fit(*case), case[1]), old)
     for start in (0, 5):
         folder = Path(tempfile.mkdtemp(dir=scratch))
         if start:

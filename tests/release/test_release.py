@@ -16,7 +16,8 @@ from tests.release.cases import FILES, name_of
 from tests.support import succeed
 
 EXPECTED = json.loads((FILES / "expected.json").read_text())
-# The target of fedrf-plus adapts otherwise than it did. repin.py writes just the values that this changes.
+# The target of fedrf-plus adapts otherwise than it did, and the sources of source-only also send their class mix.
+# repin.py writes just the values that this changes.
 CHANGED = json.loads((FILES / "changed.json").read_text())
 # Other instruction sets round differently. Opening a model repeats one forward pass, and training some dozens of steps.
 OPENED, TRAINED = 1e-4, 1e-3
