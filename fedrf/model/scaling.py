@@ -63,10 +63,13 @@ class Scaler(nn.Module):
         self.gain.copy_(torch.where(deviation > 1e-12 * mean.abs(), 1 / deviation, 0))
 
     def recentre(self, x: Tensor) -> None:
-        """Make the mean of these rows the origin. A column of 0 and 1 has no offset, only another share, and stays."""
+        """Make the mean of these rows the origin."""
+        self.mean += torch.where(self.gain > 0, self.shift_of(x) / self.gain, 0)
+
+    def shift_of(self, x: Tensor) -> Tensor:
+        """The rows' mean in standard deviations. A column of 0 and 1 has no offset, only another share, and gets 0."""
         shift = self._scores(x).clamp_(-LARGEST_SCORE, LARGEST_SCORE).mean(0)
-        measured = ((x != 0) & (x != 1)).any(0)
-        self.mean += torch.where(measured & (self.gain > 0), shift / self.gain, 0)
+        return shift * ((x != 0) & (x != 1)).any(0)
 
     def _scores(self, x: Tensor) -> Tensor:
         x = x if x.dtype == torch.float64 else x.float()

@@ -158,6 +158,23 @@ def test_another_class_mix_is_not_taken_for_an_offset():
     assert plus.summary["target_mix"] == pytest.approx([0.4, 0.6], abs=0.1)
 
 
+def test_a_target_selected_by_a_column_is_not_taken_for_an_offset(monkeypatch):
+    x = torch.rand(900, 4, generator=torch.Generator().manual_seed(0))
+    y, high = (x[:, 0] + x[:, 1] > x[:, 2] + x[:, 3]).long(), x[:, 0] > 2 / 3
+    data = {name: (x[~high][start::2], y[~high][start::2]) for start, name in enumerate("ab")}
+    data["target"] = x[high], y[high]
+    plus, plain = (fit(data, method=name, **LONGER) for name in PAIR)
+    assert same_weights(plus.model, plain.model)
+    monkeypatch.setattr("fedrf.methods.plus.normalisation.keeps_its_spread", lambda *_: True)
+    assert fit(data, **LONGER).target_accuracy < plain.target_accuracy - 5
+
+
+def test_one_wild_cell_does_not_hide_an_offset():
+    x, y = (each.clone() for each in SHIFTED["target"])
+    x[0] = -9999
+    assert fit(SHIFTED | {"target": (x, y)}, **LONGER).target_accuracy > 90
+
+
 def test_only_a_gap_that_the_classifiers_errors_could_explain_is_closed():
     even, mix = torch.tensor([500, 500]), torch.tensor([0.6, 0.4])
     assert pull_to_sources(mix, even, error_rate=0.4) == pytest.approx(0.75)

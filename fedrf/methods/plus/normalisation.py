@@ -3,6 +3,9 @@
 It undoes an offset between sites. But it also moves a target that holds mostly one class onto the boundary between
 classes, which makes the classifier less sure. And it can push a drifted class into its neighbour, which makes the
 classifier surer, but leaves the sketch as far from any mix of the sources' classes as it was. So both must agree.
+
+Neither can tell a table's offset from a target that was selected, such as a clinic for the old, whose rows must stay
+where they are. But a selection changes the spread of the columns that it moves, and an offset does not.
 """
 
 from collections.abc import Sequence
@@ -16,9 +19,16 @@ import fedrf_kernels as fk
 from fedrf.federation.messages import Sketches
 from fedrf.methods.plus.class_mix import unexplained
 from fedrf.model.network import Model
-from fedrf.model.scaling import Scaler
+from fedrf.model.scaling import Scaler, moments_of
 
 SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)
+SAME_SPREAD = 0.15  # Standard deviations count as equal while their logarithms differ by less than this.
+
+
+def keeps_its_spread(scaler: Scaler, x: Tensor) -> bool:
+    """Whether the columns have the sources' spread, on an average in which those that moved most count most."""
+    weights, ratios = scaler.shift_of(x).cpu().square(), moments_of(x)[1].sqrt() * scaler.gain.cpu()
+    return bool((weights * ratios.clamp_min(1e-2).log().abs()).sum() < SAME_SPREAD * weights.sum())
 
 
 @torch.no_grad()
@@ -33,7 +43,10 @@ def restandardise(model: Model, sample: Sequence[Tensor], sources: Sketches, ran
         return
     theirs = [each.clone() for each in statistics]
     if isinstance(model.scaler, Scaler):
-        model.scaler.recentre(torch.cat(sample))
+        rows = torch.cat(sample)
+        if not model.scaler.is_wide and not keeps_its_spread(model.scaler, rows):
+            return
+        model.scaler.recentre(rows)
     else:
         # Every batch gets one vote, so they must be alike in size and, if the rows are sorted, in their classes.
         rows = model.scaler(torch.cat(batches))
