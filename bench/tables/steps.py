@@ -16,7 +16,7 @@ from bench.tables.runs import Run, append_row, perform, unfinished
 NOTHING = "nothing"
 # For each step, a name in fedrf.methods.plus and what takes its place.
 STEPS: dict[str, tuple[str, object]] = {
-    "Recentring": ("recentring.restandardise", lambda *_: None),
+    "Recentring": ("restandardise", lambda *_: None),
     "Neighbours": ("plan.propagate", lambda probabilities, _: probabilities),
     "One-sided links": ("neighbours.ONE_SIDED", 0.0),
     "Sharpening": ("plan.TEMPERATURE", 1.0),

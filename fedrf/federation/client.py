@@ -103,6 +103,7 @@ class Client:
         weights = {key: value.to(self.device) for key, value in request.weights.items() if part_of(key) in new}
         if self.unadapted and self.method.sources_go_on:
             self.unadapted |= weights
+            weights = {} if self.method.goes_alone(self.local) else weights
         for key, parameter in self.local.optimizer.parameters.items():
             if key in weights:
                 start, self.received[key] = self.received.get(key), weights[key]

@@ -28,7 +28,7 @@ class Method:
     Attributes:
         adapts: Whether the warm-up ends. If it does not, no sketch is sent and the target never trains.
         sources_rest: Whether the target adapts alone, from what the sources sent when the warm-up ended.
-        sources_go_on: Whether the sources train and are averaged as in the warm-up, and the target takes no steps.
+        sources_go_on: Whether the sources train and are averaged as in the warm-up, whatever the target does.
         sketches_by_class: Whether a source sends one sketch for each class.
         rounds: How many there are, the warm-up included.
     """
@@ -64,6 +64,10 @@ class Method:
             return local.supervised(this.steps, this.learning_rate)
         loss = partial(self.loss, local, to_device(this.peer.whole(), local.device))
         return local.steps(loss, this.steps, this.learning_rate * self.pace(local))
+
+    def goes_alone(self, local: Local) -> bool:
+        """Whether a target keeps its own model, though the sources go on and send it theirs."""
+        return False
 
     def conclude(self, local: Local) -> dict[str, Any]:
         """The target's last work. It returns fields for its last ``Reply``."""

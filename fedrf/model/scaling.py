@@ -20,6 +20,11 @@ def _root(x: Tensor) -> Tensor:
     return x.clamp(min=1e-30).sqrt_()
 
 
+def is_measured(x: Tensor) -> Tensor:
+    """For each column, whether it holds other values than the 0 and 1 of a flag or a category."""
+    return ((x != 0) & (x != 1)).any(0)
+
+
 def moments_of(x: Tensor) -> Tensor:
     """What a source sends about its columns, less their wild cells: ``(MOMENTS, columns)``, on the CPU."""
     values = x.detach().cpu().double().numpy()
@@ -69,7 +74,7 @@ class Scaler(nn.Module):
     def shift_of(self, x: Tensor) -> Tensor:
         """The rows' mean in standard deviations. A column of 0 and 1 has no offset, only another share, and gets 0."""
         shift = self._scores(x).clamp_(-LARGEST_SCORE, LARGEST_SCORE).mean(0)
-        return shift * ((x != 0) & (x != 1)).any(0)
+        return shift * is_measured(x)
 
     def _scores(self, x: Tensor) -> Tensor:
         x = x if x.dtype == torch.float64 else x.float()

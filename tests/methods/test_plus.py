@@ -158,6 +158,38 @@ def test_another_class_mix_is_not_taken_for_an_offset():
     assert plus.summary["target_mix"] == pytest.approx([0.4, 0.6], abs=0.1)
 
 
+def embeddings(seed, *, classes=6, columns=40, drift=0.0, spread=1.6):
+    """Narrow rows with many directions. ``drift`` moves each class its own way, which no recentring can undo."""
+    x, y = blobs(500, seed=seed, shares=[1] * classes, columns=columns, spread=spread)
+    return x + drift * torch.randn(classes, columns, generator=torch.Generator().manual_seed(1))[y], y
+
+
+def drifted(drift=1.3, **options):
+    return {"a": embeddings(0, **options), "b": embeddings(1, **options)} | {
+        "target": embeddings(2, drift=drift, **options)
+    }
+
+
+@pytest.mark.parametrize("settings", [{}, {"message_loss": 0.25}])
+def test_narrow_embeddings_that_have_drifted_learn_from_their_neighbours(settings):
+    plus, plain = (fit(drifted(), method=name, **LONGER, **settings).target_accuracy for name in PAIR)
+    assert plus > plain + 4
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param({"drift": 0.0}, id="no drift"),
+        pytest.param({"classes": 2, "columns": 100, "drift": 3.0, "spread": 4.0}, id="two classes"),
+        pytest.param({"columns": 6, "spread": 1.0}, id="few directions"),
+        pytest.param({"drift": 3.0, "spread": 4.5}, id="neighbours disagree"),
+    ],
+)
+def test_other_narrow_rows_keep_the_sources_weights(options):
+    plus, plain = (fit(drifted(**options), method=name, **LONGER).model for name in PAIR)
+    assert same_weights(plus.extractor, plain.extractor)
+
+
 def test_a_target_selected_by_a_column_is_not_taken_for_an_offset(monkeypatch):
     x = torch.rand(900, 4, generator=torch.Generator().manual_seed(0))
     y, high = (x[:, 0] + x[:, 1] > x[:, 2] + x[:, 3]).long(), x[:, 0] > 2 / 3

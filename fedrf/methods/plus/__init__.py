@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fedrf.federation.local import GENTLE_PACE, Local, Progress
+from fedrf.federation.messages import Sketches
 from fedrf.federation.method import Method, Round
-from fedrf.methods.plus.plan import make_plan
-from fedrf.methods.plus.recentring import Recentring, settle
+from fedrf.methods.plus.normalisation import restandardise
+from fedrf.methods.plus.plan import find_mix, make_plan, worth_planning
 from fedrf.model.backbones import Jitter
 
 STEPS_PER_PLAN = 30
@@ -29,20 +30,30 @@ class FedRFPlus(Method):
 
     def suited_to(self, shape: tuple[int, ...], extractor: nn.Module | None = None) -> Method:
         is_table = extractor is None and len(shape) == 1 and shape[0] < self.config.wide_columns
-        return Recentring(self.config) if is_table else self
+        return OnTables(self.config) if is_table else self
 
     def adapt(self, local: Local, this: Round) -> Progress:
-        # On images the plan is renewed, since their neighbours improve as the network learns.
         memory, on_images = local.memory, local.sample.ndim == 4
-        due = not memory or (on_images and local.feed.position >= int(memory["position"]) + STEPS_PER_PLAN)
-        if due and this.peer is not None:
-            settle(local, this.peer)
-            plan = make_plan(local.model, local.sample.split(256), this.peer, local.random_features)
-            memory |= {name: value.to(local.device) for name, value in plan._asdict().items()}
-            memory["position"] = torch.tensor(local.feed.position)
+        if this.peer is not None and not memory:
+            self.settle(local, this.peer)
+            self.plan(local, this.peer)
+        elif this.peer is not None and on_images and local.feed.position >= int(memory["position"]) + STEPS_PER_PLAN:
+            self.plan(local, this.peer)  # Images' neighbours improve as the network learns.
         loss = partial(self.loss, local, memory["goal"]) if memory else None
         # The plan has settled the batch norms' statistics, so the model stays in evaluation mode.
         return local.steps(loss, this.steps, this.learning_rate * GENTLE_PACE, training=False)
+
+    def settle(self, local: Local, sources: Sketches) -> None:
+        """Estimate the class mix, and undo an offset from the sources."""
+        sample = local.sample.split(256)
+        mix, local.memory["mix_interval"] = find_mix(local.model, sample, sources, local.random_features)
+        local.memory["mix"] = torch.zeros(local.feed.num_classes) if mix is None else mix
+        restandardise(local.model, sample, sources, local.random_features)
+
+    def plan(self, local: Local, sources: Sketches) -> None:
+        plan = make_plan(local.model, local.sample.split(256), sources, local.random_features)
+        local.memory |= {name: value.to(local.device) for name, value in plan._asdict().items()}
+        local.memory["position"] = torch.tensor(local.feed.position)
 
     def loss(self, local: Local, peer: Tensor, features: Tensor, labels: Tensor | None) -> Tensor:
         mmd = self.config.mmd_weight * (local.random_features.sketch(features) - peer).square().sum()
@@ -57,3 +68,21 @@ class FedRFPlus(Method):
 
     def conclude(self, local: Local) -> dict[str, Any]:
         return {"mix": local.memory.get("mix")}
+
+
+class OnTables(FedRFPlus):
+    """The model is that of ``source-only``, to the bit, unless the target finds an offset or a plan worth making."""
+
+    sources_rest, sources_go_on = False, True
+
+    def adapt(self, local: Local, this: Round) -> Progress:
+        if local.is_target and this.peer is not None and not local.memory:
+            self.settle(local, this.peer)
+            if worth_planning(local.model, local.sample, this.peer, local.random_features):
+                self.plan(local, this.peer)
+        if self.goes_alone(local):
+            return super().adapt(local, this._replace(steps=self.config.local_steps))
+        return local.supervised(this.steps, this.learning_rate)  # The target only reads rows for its next sketch.
+
+    def goes_alone(self, local: Local) -> bool:
+        return "labels" in local.memory

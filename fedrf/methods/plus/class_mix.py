@@ -65,6 +65,11 @@ def unexplained(per_class: Tensor, target: Tensor) -> float:
     return float(np.square(columns @ _fit_shares(columns, wanted, 1.0) - wanted).sum())
 
 
+def sampling_error(counts: Tensor, rows: int) -> float:
+    """The most that sampling adds to that distance on average, as random features have length 1."""
+    return 1 / rows + 1 / int(counts.sum())
+
+
 def _fit_shares(columns: np.ndarray, wanted: np.ndarray, total: float) -> np.ndarray:
     """Least squares over non-negative shares that add up to ``total``, which one heavy equation enforces."""
     from scipy.optimize import nnls  # Only the target needs it, once.

@@ -19,20 +19,11 @@ def propagate(probabilities: Tensor, points: Tensor) -> Tensor:
     Where neighbours agree no more than chance would have it, distance says nothing about class, and the
     probabilities come back as they are.
     """
-    rows, classes = probabilities.shape
-    if rows < 2:
+    if len(probabilities) < 2:
         return probabilities
-    wide = points.shape[1] >= WIDE
-    points = points - points.mean(0)
-    # A small class must be able to supply all the neighbours of its rows.
-    index, weights = _links(F.normalize(points) if wide else points, min(NEIGHBOURS, max(1, rows // (3 * classes))))
-
-    predicted = probabilities.argmax(1)
-    agreement = weights[predicted[index[0]] == predicted[index[1]]].sum() / weights.sum()
-    chance = (torch.bincount(predicted) / rows).square().sum()
-    kappa = (agreement - chance) / (1 - chance).clamp(min=1e-6)
-    trust = ((kappa - NO_AGREEMENT) / (FULL_AGREEMENT - NO_AGREEMENT)).clamp(0, 1)
-    strength = float(trust) * STRENGTH
+    index, weights = _links(points, probabilities.shape[1])
+    kappa = _kappa(probabilities.argmax(1), index, weights)
+    strength = float(((kappa - NO_AGREEMENT) / (FULL_AGREEMENT - NO_AGREEMENT)).clamp(0, 1)) * STRENGTH
 
     labels = probabilities
     for _ in range(STEPS):
@@ -41,12 +32,26 @@ def propagate(probabilities: Tensor, points: Tensor) -> Tensor:
     return F.normalize(labels, p=1)
 
 
-def _links(points: Tensor, neighbours: int) -> tuple[Tensor, Tensor]:
+def agreement(scores: Tensor, points: Tensor) -> float:
+    """Cohen's κ between the classes that neighbours are given: 0 is chance, and 1 is always the same."""
+    return float(_kappa(scores.argmax(1), *_links(points, scores.shape[1])))
+
+
+def _kappa(predicted: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+    agreed = weights[predicted[index[0]] == predicted[index[1]]].sum() / weights.sum()
+    chance = (torch.bincount(predicted) / len(predicted)).square().sum()
+    return (agreed - chance) / (1 - chance).clamp(min=1e-6)
+
+
+def _links(points: Tensor, classes: int) -> tuple[Tensor, Tensor]:
     """A symmetric nearest-neighbour graph: pairs of rows ``(2, links)`` and their weights.
 
     A row's weights add up to less than 1, and to much less if it has no mutual link, so that it keeps its own opinion.
     """
-    rows = len(points)
+    rows, points = len(points), points - points.mean(0)
+    points = F.normalize(points) if points.shape[1] >= WIDE else points
+    # A small class must be able to supply all the neighbours of its rows.
+    neighbours = min(NEIGHBOURS, max(1, rows // (3 * classes)))
     nearest = torch.cdist(points, points).fill_diagonal_(torch.inf).topk(neighbours, largest=False).indices.flatten()
     chooser = torch.arange(rows).repeat_interleave(neighbours)
     pairs, times = torch.cat([chooser * rows + nearest, nearest * rows + chooser]).unique(return_counts=True)

@@ -17,7 +17,7 @@ from torch.optim.swa_utils import update_bn
 
 import fedrf_kernels as fk
 from fedrf.federation.messages import Sketches
-from fedrf.methods.plus.class_mix import unexplained
+from fedrf.methods.plus.class_mix import sampling_error, unexplained
 from fedrf.model.network import Model
 from fedrf.model.scaling import Scaler, moments_of
 
@@ -64,5 +64,5 @@ def restandardise(model: Model, sample: Sequence[Tensor], sources: Sketches, ran
         distance[share] = unexplained(sources.sketch[sources.counts > 0], random.sketch(features).cpu())
         sureness[share] = float(model.classify(features).softmax(1).amax(1).mean())
     # An offset is the cause only if undoing it removes most of the distance, and more than sampling could have made.
-    enough = distance[0] / 2 - 1 / len(features) - 1 / int(sources.counts.sum())
+    enough = distance[0] / 2 - sampling_error(sources.counts, len(features))
     move(max((share for share in SHARES if not share or distance[share] < enough), key=sureness.__getitem__))

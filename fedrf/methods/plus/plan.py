@@ -9,11 +9,21 @@ from torch.nn import functional as F
 
 import fedrf_kernels as fk
 from fedrf.federation.messages import Sketches
-from fedrf.methods.plus.class_mix import Estimate, balanced, estimate_mix, logit_offsets, pull_to_sources
-from fedrf.methods.plus.neighbours import propagate
+from fedrf.methods.plus.class_mix import (
+    Estimate,
+    balanced,
+    estimate_mix,
+    logit_offsets,
+    pull_to_sources,
+    sampling_error,
+    unexplained,
+)
+from fedrf.methods.plus.neighbours import agreement, propagate
 from fedrf.model.network import Model
+from fedrf.model.scaling import is_measured
 
 TEMPERATURE = 0.3  # Propagation blurs the probabilities, and this makes them sharp again.
+FEWEST_DIRECTIONS = 8  # By the participation ratio. Most tables of measurements vary in fewer.
 
 
 class Plan(NamedTuple):
@@ -43,6 +53,24 @@ def find_mix(model: Model, sample: Sequence[Tensor], sources: Sketches, random: 
     predicted = F.one_hot(model.classify(features).argmax(1).cpu(), len(sources.counts) - 1).float()
     per_class = _per_class(sources, features, predicted, random)
     return estimate_mix(per_class, sources.counts[:-1], random.transform(features).cpu(), predicted.mean(0))
+
+
+@torch.no_grad()
+def worth_planning(model: Model, rows: Tensor, sources: Sketches, random: fk.RandomFeatures) -> bool:
+    """Whether narrow rows are like pixels or embeddings, have drifted, and mostly agree with their neighbours.
+
+    Among a few measurements, or between two classes, neighbours know nothing that the classifier does not, and
+    they spread the larger class. Without drift, the sources' labels are the better guide.
+    """
+    points, features = model.scaler(rows).cpu(), model.embed(rows)
+    variances = torch.linalg.svdvals((points - points.mean(0))[:, is_measured(rows).cpu()]).square()
+    distance = unexplained(sources.sketch[sources.counts > 0], random.sketch(features).cpu())
+    return bool(
+        (sources.counts[:-1] > 0).sum() > 2
+        and variances.sum().square() > FEWEST_DIRECTIONS * variances.square().sum()
+        and distance > sampling_error(sources.counts, len(rows))
+        and agreement(model.classify(features).cpu(), points) > 1 / 2
+    )
 
 
 @torch.no_grad()
