@@ -43,7 +43,7 @@ def restandardise(model: Model, sample: Sequence[Tensor], sources: Sketches, ran
         return
     theirs = [each.clone() for each in statistics]
     if isinstance(model.scaler, Scaler):
-        rows = torch.cat(sample)
+        rows = torch.cat(list(sample))
         if not model.scaler.is_wide and not keeps_its_spread(model.scaler, rows):
             return
         model.scaler.recentre(rows)
