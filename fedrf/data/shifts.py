@@ -19,13 +19,14 @@ def _majority(values: np.ndarray) -> np.ndarray:
     return np.sort(values, axis=0)[(len(values) - 1) // 2]
 
 
-def _is_another_unit(gap: np.ndarray, ratio: np.ndarray, dense: np.ndarray) -> np.ndarray:
+def _is_another_unit(gap: np.ndarray, ratio: np.ndarray, dense: np.ndarray, scaled: np.ndarray) -> np.ndarray:
+    """``scaled`` says where mean and spread differ by about the same factor, as they do between two units."""
     evident = ratio >= _EVIDENT_RATIO
     likely = evident | (gap >= _FAR_GAP) | (dense & (ratio >= _SUSPECT_RATIO))
     likely |= (gap >= _GAP_WITH_RATIO[0]) & (ratio >= _GAP_WITH_RATIO[1])
     if gap.shape[1] < _MANY_COLUMNS:
         return likely
-    return np.where(likely.mean(1, keepdims=True) > 0.9, likely, evident & dense)
+    return np.where(likely.mean(1, keepdims=True) > 0.9, likely, evident & dense & scaled)
 
 
 def shifted_columns(
@@ -61,7 +62,9 @@ def shifted_columns(
         ratio = np.maximum(spread, their_spreads) / np.where(narrower > 0, narrower, np.inf)
         shifts[own, :count] = _majority(np.hypot(gap, (spread - their_spreads) / unit))
         shifts[own, count:] = _majority(np.abs(angles[own] - angles[others]))
-        odd[own] = _majority(_is_another_unit(gap, ratio, dense[own] & dense[others]))
+        first, second = np.abs(mean) * their_spreads, np.abs(means[others, :count]) * spread
+        scaled = np.maximum(first, second) <= 2 * np.minimum(first, second)
+        odd[own] = _majority(_is_another_unit(gap, ratio, dense[own] & dense[others], scaled))
     if len(sites) == 2:
         odd[1] = False
 

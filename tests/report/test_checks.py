@@ -10,6 +10,7 @@ import torch
 from fedrf.cli import main
 from fedrf.config import Config
 from fedrf.data.discovery import find_clients
+from fedrf.data.shifts import shifted_columns
 from fedrf.data.survey import are_amounts
 from fedrf.federation.averaging import Update, average
 from fedrf.federation.schedule import steps_for
@@ -48,6 +49,14 @@ def test_a_column_in_another_unit_is_named_with_its_site(tmp_path, method, site,
     assert f'"{column}" may be in another unit at {site}:' in warning
     assert [result["shifted_columns"][0][key] for key in ("column", "site")] == [column, site]
     assert "Columns that shifted most" in (tmp_path / "run/report.html").read_text()
+
+
+@pytest.mark.parametrize(("mean", "spread", "warned"), [(0.004, 0.0055, True), (0.0017, 0.0095, False)])
+def test_among_many_columns_a_nearly_silent_one_is_not_in_another_unit(mean, spread, warned):
+    moments = {name: np.tile([[0.4], [0.55**2]], 300) for name in "abc"}
+    moments["b"][:, 34] = mean, spread**2
+    warnings = shifted_columns(moments, dict.fromkeys("abc", 1000), [str(place) for place in range(300)], {})[1]
+    assert [each.startswith('Column "34" may be in another unit at b') for each in warnings] == [True] * warned
 
 
 @BOTH
