@@ -13,9 +13,10 @@ PAGE = Path(__file__).parents[2] / "docs/cli.md"
 def test_the_command_line_page_can_be_followed_from_top_to_bottom(tmp_path, monkeypatch):
     pytest.importorskip("opendp")
     monkeypatch.chdir(tmp_path)
+    names = {}
     for language, block in re.findall(r"```(\w+)\n(.*?)```", PAGE.read_text(encoding="utf-8"), re.DOTALL):
         if language == "python":
-            exec(block, {})
+            exec(block, names)
         elif language == "toml":
             Path("north.toml").write_text(block)
         else:
