@@ -164,7 +164,7 @@ def _soft_clip(scores: Tensor) -> Tensor:
     """Linear near the centre, and logarithmic far from it."""
     # This is 2·asinh(scores / 2), whose own kernel is not vectorised.
     half = scores.abs() / 2
-    return (2 * (half + (half.square() + 1).sqrt()).log()).clamp(max=LARGEST_SCORE).copysign(scores)
+    return (2 * (half + (half.square() + 1).sqrt()).log()).clamp(max=LARGEST_SCORE) * scores.sign()
 
 
 class VectorFeatures(nn.Module):
