@@ -106,7 +106,9 @@ Variant = SketchVariant | LossVariant
 
 def value_and_gradients(variant: Variant, inputs: Inputs, backend: str) -> list[Tensor]:
     value = variant.value(inputs, backend)
-    upstream = torch.arange(value.numel(), device=value.device).add(1).sin().view_as(value).to(value.dtype)
+    # A loss is scaled up as in mixed-precision training: its gradient would be subnormal in float16.
+    scale = 256 if isinstance(variant, LossVariant) else 1
+    upstream = torch.arange(value.numel(), device=value.device).add(1).sin().mul(scale).view_as(value).to(value.dtype)
     wanted = [tensor for tensor in inputs if tensor is not None and tensor.requires_grad]
     return [value.detach(), *torch.autograd.grad(value, wanted, upstream)]
 
