@@ -101,7 +101,7 @@ class Classifier(nn.Module):
         """
         if not hasattr(samples, "to_parquet"):
             x = self._prepare(samples)  # It refuses what the model cannot take.
-            return torch.as_tensor(np.array(samples), dtype=torch.float64) if self.columns else x
+            return torch.from_numpy(np.asarray(samples).astype(np.float64)) if self.columns else x
         layout, names = (
             Layout.of(self.columns, self._schema.categories),
             [*self._schema.numbers, *self._schema.categories],
