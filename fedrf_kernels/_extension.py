@@ -131,7 +131,7 @@ def _find_or_build() -> tuple[ModuleType, Path]:
             if not path.exists():
                 for abandoned in path.parent.glob(f"{path.stem}.build-*"):
                     shutil.rmtree(abandoned, ignore_errors=True)
-                print("fedrf: building the C++ extension, once; this takes under a minute.", file=sys.stderr)
+                print("fedrf: building the C++ extension, once; this takes about a minute.", file=sys.stderr)
                 return build(path), path
     return _import(path), path
 
