@@ -150,6 +150,7 @@ def assert_exports(model, samples, folder):
 
 
 @pytest.mark.parametrize("method", ["fedrf-plus", pytest.param("fedrf-once", marks=pytest.mark.slow)])
+@pytest.mark.ci
 def test_a_table_with_text_and_gaps_exports_with_its_scaling(runs, tmp_path, method):
     rows = ward(40, 5)
     rows.loc[0, "wing"] = "north"

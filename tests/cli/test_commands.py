@@ -35,6 +35,7 @@ def test_info_names_the_back_end_and_the_reason():
     assert f"back end {backend.name}. {backend.reason}" in succeed("info").out
 
 
+@pytest.mark.ci
 def test_the_demo_prints_what_its_runs_reached_and_adaptation_helps(tmp_path):
     printed = succeed("demo", "--out", tmp_path).out
     accuracy = {method: result_of(tmp_path / method)["target_accuracy"] for method in METHODS}

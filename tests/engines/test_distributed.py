@@ -53,7 +53,7 @@ def test_two_ranks_read_only_their_own_files_and_match_one_process(data, unbroke
     assert output.count("report.html") == 1
 
 
-@pytest.mark.ci
+@pytest.mark.slow
 def test_one_round_on_two_ranks_matches_one_process(data, tmp_path):
     Process(f"{TORCHRUN} 2 -m fedrf train {data} {FLAGS} --method fedrf-once", tmp_path / "log").check()
     alone = train_in_one_process(data, tmp_path / "alone", method="fedrf-once", local_steps=5, device="cpu")
@@ -61,8 +61,8 @@ def test_one_round_on_two_ranks_matches_one_process(data, tmp_path):
     assert result_of(tmp_path / "out")["traffic"] == result_of(alone)["traffic"]
 
 
-@pytest.mark.parametrize("victim", [1, pytest.param(0, marks=pytest.mark.slow)])
-@pytest.mark.ci
+@pytest.mark.parametrize("victim", [1, 0])
+@pytest.mark.slow
 def test_a_killed_rank_is_restarted_from_the_checkpoint(data, unbroken, tmp_path, victim):
     command = f"{TORCHRUN} 2 --max-restarts 1 -m fedrf train {data} {FLAGS} --rounds {LONG} --checkpoint-seconds 0"
     with Process(command, tmp_path / "log") as launch:

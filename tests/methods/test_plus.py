@@ -32,7 +32,7 @@ def test_an_offset_between_sites_is_undone_and_the_large_change_is_reported():
     assert "changed" in plus.summary["warnings"][0]
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2, 3))])
 def test_an_offset_is_undone_though_half_of_the_messages_are_lost(seed):
     assert fit(SHIFTED, message_loss=0.5, rounds=60, warmup=0.5, seed=seed).target_accuracy > 90
 
@@ -185,6 +185,7 @@ def test_narrow_embeddings_that_have_drifted_learn_from_their_neighbours(setting
         pytest.param({"drift": 3.0, "spread": 4.5}, id="neighbours disagree"),
     ],
 )
+@pytest.mark.ci
 def test_other_narrow_rows_keep_the_sources_weights(options):
     plus, plain = (fit(drifted(**options), method=name, **LONGER).model for name in PAIR)
     assert same_weights(plus.extractor, plain.extractor)

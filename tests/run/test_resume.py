@@ -58,6 +58,7 @@ def test_a_signal_saves_first(tmp_path, data, unbroken, monkeypatch, number):
     assert outputs(tmp_path) == outputs(unbroken)
 
 
+@pytest.mark.ci
 def test_a_crash_at_any_write_loses_nothing(tmp_path, data, unbroken, monkeypatch):
     """The folder is copied just before files take their places, which is what a kill would leave at that moment."""
     replace, copies = os.replace, []
@@ -93,6 +94,7 @@ def test_a_full_disk_ends_in_one_line_and_loses_nothing(tmp_path, data, unbroken
     assert outputs(tmp_path) == outputs(unbroken)
 
 
+@pytest.mark.ci
 def test_a_killed_process_is_resumed(tmp_path, data):
     flags = ("--rounds", 60, "--local-steps", 1)
     killed = arguments(data, tmp_path / "killed", *flags)

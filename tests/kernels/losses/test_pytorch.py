@@ -66,6 +66,7 @@ def test_one_compilation_serves_every_instance_seed_and_resample(sampling):
                 eager.resample()
 
 
+@pytest.mark.ci
 def test_compiles_with_weights_and_labels(loss):
     def call(x, y, weights, soft):
         return loss(x, y, x_weights=weights, x_labels=torch.arange(x.shape[0]) % 3, y_labels=soft, unbiased=True)

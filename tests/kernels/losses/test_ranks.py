@@ -1,8 +1,11 @@
 import sys
 
+import pytest
+
 from ..formulas import finish, start_python
 
 
+@pytest.mark.ci
 def test_two_ranks_equal_one_process(tmp_path):
     loopback = "lo" if sys.platform == "linux" else "lo0"
     code = "from tests.kernels.losses.ranks_worker import main; main({}, {!r})"

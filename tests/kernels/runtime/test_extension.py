@@ -44,6 +44,7 @@ def test_importing_builds_nothing_and_a_loss_needs_no_extras(tmp_path):
 
 
 @pytest.mark.parametrize("fault", ["missing", "failing"])
+@pytest.mark.ci
 def test_without_a_working_compiler_there_is_one_warning_and_right_results(tmp_path, fault):
     compiler = tmp_path / "g++"
     if fault == "failing":

@@ -13,6 +13,7 @@ from ..formulas import assert_within, in_float64, plain_sketch, value_and_gradie
 
 
 @pytest.mark.parametrize(("weighted", "kept_rows"), [(True, 0), (False, 128)])
+@pytest.mark.ci
 def test_sketch_operators_pass_opcheck(backend, device, weighted, kept_rows):
     fk.backend_info()  # Loads the extension, which holds the autograd kernel of `sketch`.
     x, omega, weights, scale = (

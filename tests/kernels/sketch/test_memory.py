@@ -28,6 +28,7 @@ def test_scratch_does_not_grow_with_the_rows():
 
 
 @pytest.mark.parametrize("rows", [9_307, pytest.param(93_070, marks=pytest.mark.slow)])
+@pytest.mark.ci
 def test_unequal_large_samples_fit(rows):
     setup = f"x, y = torch.randn(7207, 79, requires_grad=True), torch.randn({rows}, 79)"
     assert max(extra_mebibytes(setup, "fk.mmd(x, y)", "fk.rf_mmd(x, y)")) < 256  # Leaves torch most of 1 GiB.
