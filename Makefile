@@ -9,7 +9,7 @@ demo: .venv/.train
 # Building first keeps the parallel workers from waiting for each other.
 test: .venv/.dev
 	$(BIN)/fedrf info
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 test-slow: .venv/.dev
 	$(BIN)/python -m pytest -m 'slow or ci' $(ARGS)

@@ -168,7 +168,7 @@ def test_a_request_that_the_superlink_fails_to_take_is_sent_again(link):
 
 @pytest.mark.parametrize("loser", ["south", TARGET])
 @pytest.mark.parametrize("after", [4, ROUNDS])
-@pytest.mark.ci
+@pytest.mark.slow
 def test_a_site_that_loses_its_disk_is_brought_up_to_date(link, loser, after):
     losses = []
 

@@ -185,7 +185,7 @@ def test_narrow_embeddings_that_have_drifted_learn_from_their_neighbours(setting
         pytest.param({"drift": 3.0, "spread": 4.5}, id="neighbours disagree"),
     ],
 )
-@pytest.mark.ci
+@pytest.mark.slow
 def test_other_narrow_rows_keep_the_sources_weights(options):
     plus, plain = (fit(drifted(**options), method=name, **LONGER).model for name in PAIR)
     assert same_weights(plus.extractor, plain.extractor)

@@ -94,7 +94,7 @@ def test_a_full_disk_ends_in_one_line_and_loses_nothing(tmp_path, data, unbroken
     assert outputs(tmp_path) == outputs(unbroken)
 
 
-@pytest.mark.ci
+@pytest.mark.slow
 def test_a_killed_process_is_resumed(tmp_path, data):
     flags = ("--rounds", 60, "--local-steps", 1)
     killed = arguments(data, tmp_path / "killed", *flags)

@@ -66,7 +66,7 @@ def test_one_compilation_serves_every_instance_seed_and_resample(sampling):
                 eager.resample()
 
 
-@pytest.mark.ci
+@pytest.mark.slow
 def test_compiles_with_weights_and_labels(loss):
     def call(x, y, weights, soft):
         return loss(x, y, x_weights=weights, x_labels=torch.arange(x.shape[0]) % 3, y_labels=soft, unbiased=True)
@@ -85,7 +85,7 @@ def test_the_sketch_compiles_on_every_back_end(backend, device):
     assert_within(value_and_gradients(compiled, x, omega), value_and_gradients(sketch, x, omega), 1e-6)
 
 
-@pytest.mark.ci
+@pytest.mark.slow
 def test_inductor_follows_resampling_and_never_warns():
     ours, eager = fk.RFMMDLoss(bandwidth=1e4), fk.RFMMDLoss(bandwidth=1e4)
     both = torch.compile(lambda x, y: ours(x, y) * 1e7 + fk.mmd(x, y) + fk.rf_mmd(x, y), fullgraph=True, dynamic=True)

@@ -73,7 +73,7 @@ PyMODINIT_FUNC PyInit_fedrf_native() { return PyModule_Create(&definition); }
 """
 
 
-@pytest.mark.ci
+@pytest.mark.slow
 def test_a_killed_build_and_simultaneous_first_calls_succeed(tmp_path):
     """The real loader, on a source that compiles quickly, from an environment that was not activated."""
     (tmp_path / "csrc").mkdir()
@@ -111,12 +111,10 @@ OTHER_SETS = [[], ["-DFEDRF_EMULATE_AVX512"], _extension.INSTRUCTION_SETS["AVX51
 
 @pytest.mark.parametrize(
     "flags",
-    [_extension.INSTRUCTION_SETS["AVX2"], *(pytest.param(f, marks=pytest.mark.slow) for f in OTHER_SETS)]
-    if X86
-    else [[]],
+    [_extension.INSTRUCTION_SETS["AVX2"], *OTHER_SETS] if X86 else [[]],
     ids=lambda flags: flags[0] if flags else "portable",
 )
-@pytest.mark.ci
+@pytest.mark.slow
 def test_each_instruction_set_under_address_sanitizer(flags, tmp_path):
     compile_check(os.environ.get("CXX", "c++"), tmp_path / "check", "-fsanitize=address", *flags)
     needs = next((name for name, known in _extension.INSTRUCTION_SETS.items() if known == flags), None)

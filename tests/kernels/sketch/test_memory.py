@@ -27,8 +27,8 @@ def test_scratch_does_not_grow_with_the_rows():
     assert max(extra_mebibytes(setup, *calls)) < 32 + 8  # The phases alone would take 128; the 8 are for torch's start.
 
 
-@pytest.mark.parametrize("rows", [9_307, pytest.param(93_070, marks=pytest.mark.slow)])
-@pytest.mark.ci
+@pytest.mark.parametrize("rows", [9_307, 93_070])
+@pytest.mark.slow
 def test_unequal_large_samples_fit(rows):
     setup = f"x, y = torch.randn(7207, 79, requires_grad=True), torch.randn({rows}, 79)"
     assert max(extra_mebibytes(setup, "fk.mmd(x, y)", "fk.rf_mmd(x, y)")) < 256  # Leaves torch most of 1 GiB.
