@@ -1,1 +1,1 @@
-collect_ignore = ["write.py"]  # It runs only on the first release.
+collect_ignore = ["write.py", "second/write.py"]  # Each runs only on its own release.
