@@ -12,8 +12,14 @@ namespace py = pybind11;
 
 namespace {
 
+using namespace fedrf::cpu;
+
+auto cpu_loss(const LossInputs& inputs, const LossOptions& options, const LossNeeds& needs) {
+  const LossResult result = compute_loss(inputs, options, needs);
+  return std::tuple{result.value, result.median, result.gradients};
+}
+
 py::dict build_info() {
-  using namespace fedrf::cpu;
   using namespace py::literals;
 #ifdef __clang__
   const char* compiler = "Clang " __clang_version__;
@@ -37,9 +43,8 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("cpu_forward", torch::wrap_pybind_function_no_gil(fedrf::cpu::sketch_forward));
   module.def("cpu_backward", torch::wrap_pybind_function_no_gil(fedrf::cpu::sketch_backward));
   module.def("cpu_median_distance", torch::wrap_pybind_function_no_gil(fedrf::cpu::median_distance));
-  module.def("cpu_gaussian_form", torch::wrap_pybind_function_no_gil(fedrf::cpu::gaussian_form));
-  module.def("cpu_gaussian_mmd", torch::wrap_pybind_function_no_gil(fedrf::cpu::gaussian_mmd));
-  module.def("cpu_sets_form", torch::wrap_pybind_function_no_gil(fedrf::cpu::sets_form));
-  module.def("cpu_remove_scaling", torch::wrap_pybind_function_no_gil(fedrf::cpu::remove_scaling));
+  module.def("cpu_loss", torch::wrap_pybind_function_no_gil(cpu_loss));
+  module.def("cpu_loss_with_autograd", torch::wrap_pybind_function_no_gil(fedrf::loss_on_cpu));
+  module.def("attach_gradients", torch::wrap_pybind_function(fedrf::attach_gradients));
   module.def("build_info", build_info);
 }

@@ -17,10 +17,8 @@ from torch import Tensor, nn
 from ._features.bandwidth import Given, parse_bandwidth
 from ._losses.advice import BandwidthWatch
 from ._losses.drop_in import DropIn
-from ._losses.evaluation import evaluate_sets
-from ._losses.pair import Batch, check_samples, check_weights
-from ._losses.sets import check_sets
-from ._runtime.checks import check_count, check_tensor
+from ._losses.problem import Problem, check_samples, check_weights
+from ._runtime.checks import check_count
 from ._runtime.modes import capturing, lasting_tensors, result_dtype, transforming, widest_dtype
 
 __all__ = ["GaussianKernel", "LMMDLoss", "MMDLoss", "MultipleKernelMaximumMeanDiscrepancy", "SamplesLoss"]
@@ -82,37 +80,21 @@ class SamplesLoss(DropIn):
                 f"SamplesLoss takes (x, y) or (a, x, b, y), and no cluster labels; got {len(args)} arguments."
             )
         a, x, b, y = args if len(args) == 4 else (None, args[0], None, args[1])
-        check_tensor("x", x)
+        problem = self._problem(x, y, allow_sets=True)
+        if a is not None and b is not None:
+            a, b = (weights.squeeze(-1) if weights.ndim == x.ndim else weights for weights in (a, b))
+            check_weights("a", a, x)
+            check_weights("b", b, y)
+            problem = problem._replace(x_weights=a, y_weights=b, mix="signed")
         blur = 1.0 if self.loss == "energy" else self._blur()
-        if x.ndim != 3:
-            batch = self._weighted(a, x, b, y)
-            self._watch.observe(batch, blur, self._kernel)
-            return 0.5 * self._mmd(batch, blur)
-        check_sets(x, y, a=a, b=b)
-
-        def member(i: int) -> Batch:
-            return self._weighted(a if a is None else a[i], x[i], b if b is None else b[i], y[i])
-
-        first = member(0)
-        self._watch.observe(first, blur, self._kernel)
-        weights = [None if w is None else w.flatten(1) for w in (a, b)]
-        sets = first._replace(x=x.to(first.x.dtype), y=y.to(first.x.dtype), x_weights=weights[0], y_weights=weights[1])
-        return 0.5 * evaluate_sets(sets, member, blur, self._settings(first.x))[0]
+        self._watch.observe(problem, blur, self._kernel)
+        return 0.5 * self._mmd(problem, blur)
 
     def _blur(self) -> Given:
         blur = parse_bandwidth(self.blur)
         if isinstance(blur, str):
             raise ValueError(f"blur must be a positive number; got {blur!r}.")
         return blur
-
-    def _weighted(self, a: Tensor | None, x: Tensor, b: Tensor | None, y: Tensor) -> Batch:
-        batch = self._batch(x, y)
-        if a is not None and b is not None:
-            a, b = (w.squeeze(1) if w.ndim == 2 else w for w in (a, b))
-            check_weights("a", a, x)
-            check_weights("b", b, y)
-            batch = batch._replace(x_weights=a, y_weights=b, normalised=False)
-        return batch
 
 
 class MMDLoss(DropIn):
@@ -151,23 +133,23 @@ class MMDLoss(DropIn):
         )
 
     def forward(self, source: Tensor, target: Tensor) -> Tensor:
-        batch = self._batch(source, target)
+        problem = self._problem(source, target)
         if self.kernel_type == "linear":
-            dtype = result_dtype(batch.x.dtype)
-            return (batch.x.mean(0, dtype=dtype) - batch.y.mean(0, dtype=dtype)).square().sum()
-        return self._summed_kernels(batch)
+            dtype = result_dtype(problem.x.dtype)
+            return (problem.x.mean(0, dtype=dtype) - problem.y.mean(0, dtype=dtype)).square().sum()
+        return self._summed_kernels(problem)
 
-    def _summed_kernels(self, batch: Batch) -> Tensor:
+    def _summed_kernels(self, problem: Problem) -> Tensor:
         first, last = -(self.kernel_num // 2), (self.kernel_num - 1) // 2
         if self.fix_sigma:
             sigmas: Given = tuple((self.fix_sigma * self.kernel_mul**j / 2) ** 0.5 for j in range(first, last + 1))
         else:
-            scatter, count = self._scatter(batch)
+            scatter, count = self._scatter(problem)
             powers = torch.logspace(
                 first, last, self.kernel_num, self.kernel_mul, device=scatter.device, dtype=scatter.dtype
             )
             sigmas = (powers * (scatter / (count - 1))).sqrt()
-        return self.kernel_num * self._mmd(batch, sigmas)
+        return self.kernel_num * self._mmd(problem, sigmas)
 
 
 class LMMDLoss(MMDLoss):
@@ -214,23 +196,23 @@ class LMMDLoss(MMDLoss):
             self._iteration.add_(1).clamp_max_(self.max_iter)
 
     def forward(self, source: Tensor, target: Tensor, source_label: Tensor, target_logits: Tensor) -> Tensor:  # type: ignore[override]
-        batch = self._batch(
+        problem = self._problem(
             source, target, x_labels=source_label, y_labels=target_logits.detach(), num_classes=self.num_class
         )
-        batch = batch._replace(y_labels=self._among_likeliest(batch))
+        problem = problem._replace(y_labels=self._among_likeliest(problem))
         if self._iteration.device != source.device and not source.is_meta:
             self._move_iteration(source.device)
         schedule = torch.tanh(self._iteration * (self.gamma / self.max_iter / 2))
         self.step()
-        return self._summed_kernels(batch).reshape(1) * schedule
+        return self._summed_kernels(problem).reshape(1) * schedule
 
-    def _among_likeliest(self, batch: Batch) -> Tensor:
+    def _among_likeliest(self, problem: Problem) -> Tensor:
         """The target's probabilities, with 0 for the classes that no row takes for its most likely."""
-        probabilities = batch.y_labels
+        probabilities = problem.y_labels
         assert probabilities is not None
         if probabilities.ndim == 1:
             return probabilities
-        votes = (probabilities.argmax(1, keepdim=True) == torch.arange(self.num_class, device=batch.y.device)).sum(0)
+        votes = (probabilities.argmax(1, keepdim=True) == torch.arange(self.num_class, device=problem.y.device)).sum(0)
         votes = votes if self._ranks is None else self._ranks.add(votes)
         return probabilities * (votes > 0)
 
@@ -285,17 +267,17 @@ class MultipleKernelMaximumMeanDiscrepancy(DropIn):
         z_s, z_t = check_samples(z_s, z_t)
         if z_s.shape[0] != z_t.shape[0]:
             raise ValueError(f"z_s has {z_s.shape[0]} rows and z_t has {z_t.shape[0]}; this loss needs equal sizes.")
-        batch = self._batch(z_s, z_t, unbiased=True)
-        scatter, count = self._scatter(batch)
+        problem = self._problem(z_s, z_t, unbiased=True)
+        scatter, count = self._scatter(problem)
         mean_square = 2 / count * scatter
         variances = [
             kernel.alpha * mean_square if fixed is None else torch.full_like(scatter, fixed)
             for kernel, fixed in zip(self.kernels, self._fixed, strict=True)
         ]
         if self.linear:
-            value = _neighbours_mmd(batch.x, batch.y, torch.stack(variances))
+            value = _neighbours_mmd(problem.x, problem.y, torch.stack(variances))
         else:
-            value = len(variances) * self._mmd(batch, torch.stack(variances).sqrt(), unbiased=True)
+            value = len(variances) * self._mmd(problem, torch.stack(variances).sqrt(), unbiased=True)
         return (value + 2 / (count / 2 - 1)).to(value.dtype)
 
 

@@ -1,52 +1,43 @@
-// The CPU back end on tensors. The arguments are those of the operators in fedrf_kernels/_sketch/operator.py.
+// The CPU back end on tensors. The arguments are those of the operators in fedrf_kernels/_sketch/operator.py and
+// fedrf_kernels/_losses/fused.py.
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
 #include <array>
-#include <optional>
 #include <vector>
 
+#include "tensors.h"
+
 namespace fedrf::cpu {
-
-using at::Tensor;
-using MaybeTensor = std::optional<Tensor>;
-
-constexpr double kWorkPerThread = 1 << 19;  // Multiply-adds that repay waking a thread.
 
 // Returns the sketch and fills `phases`.
 Tensor sketch_forward(const Tensor& x, const Tensor& omega, const MaybeTensor& weights, const Tensor& scale,
                       const MaybeTensor& center, const Tensor& phases, int64_t scratch_bytes);
 
-// Returns the gradients of x, omega, weights and scale that `needs` asks for.
+// Returns the gradients of x, omega, weights and scale that `needs` asks for. The first goes to `x_grad`, if given.
 std::array<MaybeTensor, 4> sketch_backward(const Tensor& grad, const Tensor& x, const Tensor& omega,
                                            const MaybeTensor& weights, const Tensor& scale, const MaybeTensor& center,
-                                           const Tensor& phases, std::array<bool, 4> needs, int64_t scratch_bytes);
+                                           const Tensor& phases, std::array<bool, 4> needs, int64_t scratch_bytes,
+                                           const MaybeTensor& x_grad);
 
-// The squared distances between all rows, with room after each row for the exact MMD's tiles.
-Tensor squared_distances(const Tensor& rows);
-
-// The lower median of the distances above 0, or NaN if there is none: from `squared_distances`, and from the rows
-// of one set or of a batch of sets.
-float median_of(const Tensor& squares, const MaybeTensor& picks = std::nullopt);
+// The lower median of the distances above 0, or NaN if there is none, for each set of `rows` (sets, count, dim).
 Tensor median_distance(const Tensor& rows);
 
-// The sums (K − 1)v, (n, 2), and Σⱼ slopeᵢⱼ (zᵢ − zⱼ), in tiles of `tile` rows. See GaussianTile for `table`.
-std::tuple<Tensor, Tensor> gaussian_form(const Tensor& centered, const Tensor& table, const std::vector<float>& gammas,
-                                         int64_t tile, bool need_z);
+// A loss's tensors, in the order of `Inputs` in Python. Those before kKey may have a gradient.
+enum LossInput { kX, kY, kXWeights, kYWeights, kXLabels, kYLabels, kSigmas, kKey, kOmega, kTail, kYWithin, kNumInputs };
+using LossInputs = std::array<MaybeTensor, kNumInputs>;
+using LossGradients = std::array<MaybeTensor, kKey>;
+using LossNeeds = std::array<bool, kKey>;
 
-// The whole loss for equal weights, the gradient of the pooled rows and the first σ; or nothing, if float32 won't do.
-// No `sigmas` stand for the median among the rows `picks`, or among all.
-// With `groups`, it is the mean over their pairs.
-std::optional<std::array<Tensor, 3>> gaussian_mmd(const Tensor& x, const Tensor& y, const MaybeTensor& groups,
-                                                  std::vector<double> sigmas, const MaybeTensor& picks, bool unbiased,
-                                                  int64_t tile, bool need_z);
+// In the order of `Options` in Python.
+enum LossOption { kClasses, kKernel, kEstimator, kMix, kUnbiased, kScaleFree, kWorkingBytes, kKeptBytes, kNumOptions };
+using LossOptions = std::array<int64_t, kNumOptions>;
 
-// (K − 1)v and the form's gradient for a batch of sets, `z` (sets, rows, dim). See Set.
-std::tuple<Tensor, Tensor> sets_form(const Tensor& z, const Tensor& v, const Tensor& left, const Tensor& gammas,
-                                     int64_t profile, bool need_z);
+struct LossResult {
+  Tensor value, median;  // In float64 and float32, one for each set.
+  LossGradients gradients;
+  bool valid;
+};
 
-// Changes the gradients in place, so that scaling all rows has no slope.
-void remove_scaling(const Tensor& x, const Tensor& y, const Tensor& x_grad, const Tensor& y_grad);
+LossResult compute_loss(const LossInputs& inputs, const LossOptions& options, const LossNeeds& needs);
 
 }  // namespace fedrf::cpu

@@ -1,1 +1,1 @@
-"""The exact quadratic form ℓᵀKℓ as an operator."""
+"""The exact loss in plain PyTorch, a tile of pairs at a time."""

@@ -15,16 +15,22 @@ Bandwidth: TypeAlias = float | Sequence[float | Tensor] | Tensor | str
 Given: TypeAlias = float | tuple[float, ...] | Tensor
 
 
-def parse_bandwidth(bandwidth: Bandwidth) -> Given | str:
-    """A float, a tuple of floats, the caller's own tensor, or ``"median"``."""
+def parse_bandwidth(bandwidth: Bandwidth, *, per_set: bool = False) -> Given | str:
+    """A float, a tuple of floats, the caller's own tensor, or ``"median"``. ``per_set`` allows a matrix too."""
     if isinstance(bandwidth, str) and bandwidth == "median":
         return bandwidth
+    if type(bandwidth) is float and 0 < bandwidth < math.inf:
+        return bandwidth
+    if per_set and _is_nested(bandwidth):
+        bandwidth = torch.tensor(np.asarray(bandwidth, dtype=np.float64), device="cpu")
     if isinstance(bandwidth, Tensor):
-        if bandwidth.ndim > 1 or bandwidth.numel() == 0 or bandwidth.is_complex():
-            raise ValueError(f"A bandwidth tensor must be a real scalar or vector; got shape {tuple(bandwidth.shape)}.")
+        if bandwidth.ndim > 1 + per_set or bandwidth.numel() == 0 or bandwidth.is_complex():
+            shapes = "scalar, vector or (sets, bands) matrix" if per_set else "scalar or vector"
+            raise ValueError(f"A bandwidth tensor must be a real {shapes}; got shape {tuple(bandwidth.shape)}.")
         # Kernels depend on σ² alone, so a learned bandwidth may cross zero.
         if not bandwidth.requires_grad and readable(bandwidth):
-            parse_bandwidth(bandwidth.tolist())
+            for extreme in bandwidth.aminmax():
+                parse_bandwidth(extreme.item())
         return bandwidth
     if isinstance(bandwidth, list | tuple) and any(isinstance(each, Tensor) for each in bandwidth):
         parts = [parse_bandwidth(each) for each in bandwidth]
@@ -42,8 +48,23 @@ def parse_bandwidth(bandwidth: Bandwidth) -> Given | str:
     return tuple(float(v) for v in values) if isinstance(given, list | tuple) else float(values[0])
 
 
-def as_vector(bandwidth: Given, dtype: torch.dtype, device: torch.device) -> Tensor:
+def _is_nested(bandwidth: Bandwidth) -> bool:
+    if isinstance(bandwidth, np.ndarray):
+        return bandwidth.ndim == 2
+    return isinstance(bandwidth, list | tuple) and any(isinstance(each, list | tuple) for each in bandwidth)
+
+
+def count_bands(bandwidth: Given | str) -> int:
     if isinstance(bandwidth, Tensor):
+        return bandwidth.shape[-1] if bandwidth.ndim else 1
+    return len(bandwidth) if isinstance(bandwidth, tuple) else 1
+
+
+def as_vector(bandwidth: Given, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """``(bands,)``; or ``(sets, bands)``, if each set has its own."""
+    if isinstance(bandwidth, Tensor):
+        if bandwidth.ndim == 2:
+            return bandwidth.to(device, dtype, non_blocking=bandwidth.is_cpu)
         if bandwidth.requires_grad or bandwidth.device == device or not readable(bandwidth):
             return bandwidth.to(device, dtype, non_blocking=bandwidth.is_cpu).reshape(-1)
         bandwidth = tuple(bandwidth.reshape(-1).tolist())

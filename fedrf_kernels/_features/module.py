@@ -15,6 +15,8 @@ class FrequencyModule(nn.Module):
     """Its ``state_dict`` holds ``recipe`` and ``bandwidth``, and in format version 1 the draws. See docs/loss.md."""
 
     bandwidth: Given | str
+    _takes_sets = False
+    """Whether each set of a batch may have bandwidths of its own."""
 
     def __init__(self, recipe: Recipe, bandwidth: Bandwidth) -> None:
         super().__init__()
@@ -23,7 +25,7 @@ class FrequencyModule(nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "bandwidth":
-            parsed = parse_bandwidth(value)
+            parsed = parse_bandwidth(value, per_set=self._takes_sets)
             self._modules.pop("_learned_parts", None)
             vars(self).pop("_parts", None)
             if not isinstance(parsed, Tensor) or parsed is not value:
@@ -120,10 +122,11 @@ class FrequencyModule(nn.Module):
         ):
             self.bandwidth.detach().copy_(saved)  # An optimiser holds this tensor.
         else:
-            self.bandwidth = parse_bandwidth(saved.abs().tolist()) if saved.numel() else "median"
+            self.bandwidth = saved.abs().tolist() if saved.numel() else "median"
 
     def _load_frequencies(self, state_dict: dict[str, Any], prefix: str) -> None:
-        own, saved = self._frequencies, read_recipe(state_dict.pop(prefix + "recipe"))
+        own, numbers = self._frequencies, state_dict.pop(prefix + "recipe")
+        saved = read_recipe(numbers)
         if saved[:3] != own.recipe[:3]:
             message = "The saved module has {} {} frequencies with {} sampling, this one {} {} with {}."
             raise ValueError(message.format(*saved[:3], *own.recipe[:3]))
@@ -132,6 +135,7 @@ class FrequencyModule(nn.Module):
         self._check_saved_dims([int(state_dict.pop(prefix + "dim").round())] if prefix + "dim" in state_dict else dims)
         if saved != own.recipe:
             own.use(saved)
+        own.steps = round(float(numbers[-1])) if round(float(numbers[0])) == 3 else 0
         for dim in dims:
             omega, tail = state_dict.pop(f"{start}{dim}"), state_dict.pop(f"{prefix}tail_{dim}")
             if (omega.shape, tail.shape) != ((saved.size, dim), (saved.size,)):
@@ -157,13 +161,11 @@ def read_recipe(saved: Tensor) -> Recipe:
     if version == 1:
         count, kernel, seed, resamples = numbers
         sampling = 0
-    elif version == 2:
-        count, kernel, sampling, high, low, resamples = numbers
+    elif version in (2, 3):  # The third adds the landmarks' steps.
+        count, kernel, sampling, high, low, resamples = numbers[:6]
         seed = high * 2**16 + low
     else:
         raise ValueError(f"The saved frequencies have format version {version}. Upgrade fedrf to load them.")
-    if not (
-        0 <= kernel < len(NAMES) and 0 <= sampling < len(SAMPLINGS) and min(count, resamples) >= 0 and 0 <= seed < 2**32
-    ):
+    if not (0 <= kernel < len(NAMES) and 0 <= sampling < len(SAMPLINGS) and min(numbers) >= 0 and 0 <= seed < 2**32):
         raise ValueError("The saved frequencies are damaged, or from a later release.")
     return Recipe(count, NAMES[kernel], SAMPLINGS[sampling], seed, resamples)

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from .._features.bandwidth import Given, as_vector
+from .._features.frequencies import Recipe, Staleness
 from .._features.kernels import KERNELS, has_bandwidth
 from .._runtime.modes import constant_when_compiled, eager
-from .pair import Batch
-from .pool import median_distance, sample_rows
+from .pool import Pool, median_distance
+from .problem import Problem
 
 # The median distance over σ. Beyond the first, nearly all of the kernel's values are 0; below the second, 1.
 _TOO_NARROW, _TOO_WIDE = 200.0, 1 / 50
@@ -31,11 +32,15 @@ class BandwidthWatch:
     def __reduce__(self) -> tuple[Any, ...]:
         return BandwidthWatch, ()  # CUDA events cannot be copied.
 
-    def observe(self, batch: Batch, bandwidth: Given | str, kernel: str) -> None:
-        if not has_bandwidth(kernel):
+    def observe(self, problem: Problem, bandwidth: Given | str, kernel: str) -> None:
+        """Of a batch, it looks at the first set."""
+        if isinstance(bandwidth, str) or torch.compiler.is_compiling():
             return
-        device = batch.x.device
-        if isinstance(bandwidth, str) or device.type not in ("cpu", "cuda") or not eager(device) or self._warned:
+        if self._pending is None and self._calls % _EVERY:
+            self._calls += 1
+            return
+        device = problem.x.device
+        if self._warned or not has_bandwidth(kernel) or device.type not in ("cpu", "cuda") or not eager(device):
             return
         if self._pending is not None and (self._pending[1] is None or self._pending[1].query()):
             figures, self._pending = self._pending[0], None
@@ -43,13 +48,7 @@ class BandwidthWatch:
         if self._calls % _EVERY == 0:
             # Nothing here may be saved for backward: a checkpointed call runs twice, and must save the same.
             with torch.no_grad():
-                rows = sample_rows(batch.pair(), _ROWS)
-                sigmas, distances = as_vector(bandwidth, rows.dtype, device).abs(), torch.nn.functional.pdist(rows)
-                nearest = torch.nn.functional.pad(
-                    distances.where(distances > 0, torch.inf), (0, 1), value=torch.inf
-                ).min()
-                likeness = KERNELS[kernel].profile((nearest / sigmas.max()).square())[0]
-                figures = torch.cat([median_distance(rows)[None], likeness[None], sigmas])
+                figures = _figures(problem.select(0) if problem.has_sets else problem, bandwidth, kernel)
             host = figures.to("cpu", non_blocking=True)
             self._pending = host, torch.cuda.current_stream(device).record_event() if figures.is_cuda else None
         self._calls += 1
@@ -66,16 +65,37 @@ class BandwidthWatch:
             )
 
 
+def _figures(problem: Problem, bandwidth: Given, kernel: str) -> Tensor:
+    """The median distance among a few rows, the kernel's value between the nearest two, and the bandwidths."""
+    rows = Pool.of_problem(problem).sample(_ROWS)
+    sigmas = torch.atleast_2d(as_vector(bandwidth, torch.float64, rows.device))[0].abs()
+    distances = torch.nn.functional.pdist(rows[0])
+    nearest = torch.nn.functional.pad(distances.where(distances > 0, torch.inf), (0, 1), value=torch.inf).min()
+    likeness = 1 + KERNELS[kernel].profile((nearest / sigmas.max()).square())[0]
+    return torch.cat([median_distance(rows), likeness[None], sigmas])
+
+
 @functools.lru_cache(maxsize=64)
 def _shared_watch(*key: object) -> BandwidthWatch:
     return BandwidthWatch()
 
 
-def watch_call(function: str, batch: Batch, bandwidth: Given | str, kernel: str) -> None:
+def watch_call(function: str, problem: Problem, bandwidth: Given | str, kernel: str) -> None:
     """For functions, which have no state: calls with the same bandwidth and width count as one series."""
-    if not isinstance(bandwidth, str) and eager(batch.x.device):
+    if not isinstance(bandwidth, str) and not torch.compiler.is_compiling():
         key = None if isinstance(bandwidth, Tensor) else bandwidth
-        _shared_watch(function, key, kernel, batch.x.shape[1]).observe(batch, bandwidth, kernel)
+        _shared_watch(function, key, kernel, problem.x.shape[1]).observe(problem, bandwidth, kernel)
+
+
+@functools.lru_cache(maxsize=64)
+def _shared_staleness(*key: object) -> Staleness:
+    return Staleness("Pass another seed at each step")
+
+
+def count_training_step(recipe: Recipe, x: Tensor) -> None:
+    """Likewise, calls with the same frequencies."""
+    if eager(x.device):
+        _shared_staleness(recipe, x.shape[1]).count_step()
 
 
 @functools.cache

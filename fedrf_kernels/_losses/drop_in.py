@@ -9,10 +9,9 @@ from torch import Tensor, nn
 from .._features.bandwidth import Given
 from .._features.frequencies import Frequencies, make_recipe
 from .._runtime.modes import result_dtype, widest_dtype
-from .evaluation import evaluate
-from .pair import Batch, make_batch
+from .dispatch import solve, trains
+from .problem import Problem, Settings, pair_problem
 from .ranks import Ranks
-from .settings import Settings
 
 
 class DropIn(nn.Module):
@@ -42,22 +41,21 @@ class DropIn(nn.Module):
         if self._frequencies is not None:
             self._frequencies.resample()
 
-    def _batch(self, x: Tensor, y: Tensor, **options: Any) -> Batch:
-        return make_batch(x, y, across_ranks=self._ranks is not None, **options)
+    def _problem(self, x: Tensor, y: Tensor, **options: Any) -> Problem:
+        return pair_problem(x, y, across_ranks=self._ranks is not None, **options)
 
-    def _settings(self, x: Tensor, unbiased: bool = False) -> Settings:
-        draw = None if self._frequencies is None else self._frequencies.get(x.shape[1], x.device)
-        return Settings(self._kernel, unbiased, draw, self._ranks)
+    def _mmd(self, problem: Problem, bandwidth: Given, unbiased: bool = False) -> Tensor:
+        if self._frequencies is None:
+            return solve(problem, bandwidth, Settings(self._kernel, unbiased))[0]
+        draw = self._frequencies.get(problem.x.shape[-1], problem.x.device, trains(problem, bandwidth))
+        return solve(problem, bandwidth, Settings(self._kernel, unbiased, "random", draw, ranks=self._ranks))[0]
 
-    def _mmd(self, batch: Batch, bandwidth: Given, unbiased: bool = False) -> Tensor:
-        return evaluate(batch, bandwidth, self._settings(batch.x, unbiased))[0]
-
-    def _scatter(self, batch: Batch) -> tuple[Tensor, Tensor | int]:
+    def _scatter(self, problem: Problem) -> tuple[Tensor, Tensor | int]:
         """Σ‖z − mean‖² over the pooled rows of all ranks, detached, or 1 if that is 0; and their number."""
-        z = torch.cat([batch.x.detach(), batch.y.detach()]).to(result_dtype(batch.x.dtype))
+        z = torch.cat([problem.x.detach(), problem.y.detach()]).to(result_dtype(problem.x.dtype))
         count: Tensor | int = z.shape[0]
         if self._ranks is None:
-            scatter = (z - z.mean(0)).square().sum()
+            scatter = z.sub_(z.mean(0)).pow_(2).sum()
         else:
             sums = z.sum(0, dtype=widest_dtype(z.device))
             totals = self._ranks.add(torch.cat([sums, sums.new_full((1,), z.shape[0])]))

@@ -6,11 +6,10 @@ from torch import Tensor
 from .._features.bandwidth import Bandwidth, parse_bandwidth
 from .._features.frequencies import make_recipe, shared_draw
 from .._features.kernels import parse_kernel
-from .advice import watch_call
-from .evaluation import evaluate
-from .pair import make_batch
+from .advice import count_training_step, watch_call
+from .dispatch import solve, trains
+from .problem import Settings, pair_problem
 from .ranks import Ranks
-from .settings import Settings
 
 
 def rf_mmd(
@@ -39,13 +38,15 @@ def rf_mmd(
     """
     recipe = make_recipe(num_frequencies, kernel, sampling, seed)
     ranks = None if process_group is None else Ranks(process_group)
-    options = (x_weights, y_weights, x_labels, y_labels, num_classes)
-    batch = make_batch(x, y, *options, unbiased=unbiased, across_ranks=ranks is not None)
+    problem = pair_problem(
+        x, y, x_weights, y_weights, x_labels, y_labels, num_classes, unbiased=unbiased, across_ranks=ranks is not None
+    )
     sigma = parse_bandwidth(bandwidth)
-    watch_call("rf_mmd", batch, sigma, recipe.kernel)
-    return evaluate(batch, sigma, Settings(recipe.kernel, unbiased, shared_draw(recipe, x.shape[1], x.device), ranks))[
-        0
-    ]
+    watch_call("rf_mmd", problem, sigma, recipe.kernel)
+    if trains(problem, sigma):
+        count_training_step(recipe, x)
+    draw = shared_draw(recipe, x.shape[1], x.device)
+    return solve(problem, sigma, Settings(recipe.kernel, unbiased, "random", draw, ranks=ranks))[0]
 
 
 def mmd(
@@ -66,14 +67,14 @@ def mmd(
 
     Its time is quadratic in the rows. The options are those of :class:`MMDLoss`; as there,
     the unbiased estimate may be negative. ``backend`` is as in
-    :func:`sketch`; both ``"cpp"`` and ``"reference"`` run tiles over BLAS.
+    :func:`sketch`.
 
     >>> import torch
     >>> round(float(mmd(torch.tensor([[0.0]]), torch.tensor([[1.0]]), bandwidth=1.0)), 6)
     0.786939
     """
     kernel = parse_kernel(kernel)
-    batch = make_batch(x, y, x_weights, y_weights, x_labels, y_labels, num_classes, unbiased=unbiased)
+    problem = pair_problem(x, y, x_weights, y_weights, x_labels, y_labels, num_classes, unbiased=unbiased)
     sigma = parse_bandwidth(bandwidth)
-    watch_call("mmd", batch, sigma, kernel)
-    return evaluate(batch, sigma, Settings(kernel, unbiased, backend=backend))[0]
+    watch_call("mmd", problem, sigma, kernel)
+    return solve(problem, sigma, Settings(kernel, unbiased, backend=backend))[0]

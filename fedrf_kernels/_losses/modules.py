@@ -1,109 +1,47 @@
 """The losses as modules."""
 
-import operator
-from typing import Any
-
+import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
-from .._features.bandwidth import Bandwidth
-from .._features.frequencies import Recipe, make_recipe
+from .._features.bandwidth import Bandwidth, count_bands
+from .._features.frequencies import make_recipe
 from .._features.kernels import has_random_features, parse_kernel
-from .._features.module import FrequencyModule
-from .._runtime.checks import check_count, check_tensor
-from .._runtime.modes import eager
-from .advice import BandwidthWatch
-from .choice import METHODS, random_is_worth_it
-from .evaluation import evaluate, evaluate_groups, evaluate_sets
-from .pair import Batch, make_batch
-from .ranks import Ranks
-from .sets import check_groups, check_sets
-from .settings import Settings
+from .against import AgainstRows, AgainstSketch, StoredSketch
+from .base import Loss
+from .choice import ALWAYS_EXACT, METHODS, landmarks_pay, random_features_pay
+from .dispatch import TABLE
+from .problem import Problem, groups_problem
 
 
-class _Loss(FrequencyModule):
-    def __init__(
-        self, recipe: Recipe, bandwidth: Bandwidth, unbiased: bool, process_group: "dist.ProcessGroup | None"
-    ) -> None:
-        super().__init__(recipe, bandwidth)
-        self.unbiased = unbiased
-        self.last_bandwidth: Tensor | None = None
-        self._ranks = None if process_group is None else Ranks(process_group)
-        self._watch = BandwidthWatch()
+class MMDLoss(Loss):
+    """The squared MMD, E k(x, x′) + E k(y, y′) − 2 E k(x, y): exact for few rows, and by landmarks for many.
 
-    def forward(
-        self,
-        x: Tensor,
-        y: Tensor,
-        *,
-        x_weights: Tensor | None = None,
-        y_weights: Tensor | None = None,
-        x_labels: Tensor | None = None,
-        y_labels: Tensor | None = None,
-        num_classes: int | None = None,
-    ) -> Tensor:
-        """The loss, a float32 scalar (float64 for float64 samples).
-
-        Args:
-            x: ``(n, dim)``.
-            y: ``(m, dim)``.
-            x_weights: ``(n,)``, not negative; normalised to sum 1. Likewise ``y_weights``.
-            x_labels: Classes ``(n,)`` or class probabilities ``(n, classes)``. With ``y_labels``, the loss
-                is the mean, over the classes that both sides have, of the MMD within each class.
-            num_classes: Spares reading the largest label from the device when both labels are classes.
-        """
-        return self._loss(x, y, (x_weights, y_weights, x_labels, y_labels), num_classes)
-
-    def _loss(self, x: Tensor, y: Tensor, factors: tuple[Tensor | None, ...], num_classes: int | None) -> Tensor:
-        batch = self._batch(x, y, factors, num_classes)
-        return self._noting(*evaluate(batch, self.bandwidth, self._settings(batch)))
-
-    def _batch(self, x: Tensor, y: Tensor, factors: tuple[Tensor | None, ...], num_classes: int | None) -> Batch:
-        a, b, c, d = factors
-        return make_batch(x, y, a, b, c, d, num_classes, unbiased=self.unbiased, across_ranks=self._ranks is not None)
-
-    def _takes_random(self, rows: int, dim: int) -> bool:
-        return True
-
-    def _settings(self, batch: Batch) -> Settings:
-        x = batch.x
-        self._watch.observe(batch, self.bandwidth, self.kernel)
-        random = self._takes_random(x.shape[0] + batch.y.shape[0], x.shape[1])
-        draw = self._frequencies.get(x.shape[1], x.device) if random else None
-        return Settings(self.kernel, self.unbiased, draw, self._ranks)
-
-    def _noting(self, value: Tensor, median: Tensor | None) -> Tensor:
-        if median is not None and eager(value.device):
-            vars(self)["last_bandwidth"] = median  # A module's own way to set an attribute takes microseconds.
-        return value
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        if not any(key.startswith(prefix) for key in state_dict):
-            # The checkpoint is from before this loss joined its model. The loss stays as it is.
-            state_dict = self.state_dict(prefix=prefix)
-        super()._load_from_state_dict(state_dict, prefix, *rest)
-
-
-class MMDLoss(_Loss):
-    """The squared MMD, E k(x, x′) + E k(y, y′) − 2 E k(x, y): exact, or by orthogonal frequencies for many rows.
-
-    Samples ``(batch, n, dim)`` and ``(batch, m, dim)`` give ``(batch,)`` losses. Weights and labels then have that
-    leading dimension too.
+    Call it with samples ``(n, dim)`` and ``(m, dim)``. Samples ``(sets, n, dim)`` and ``(sets, m, dim)`` give
+    ``(sets,)`` losses; weights and labels then have that leading dimension too.
 
     Args:
         kernel: ``"gaussian"`` (or ``"rbf"``), ``"laplacian"``, ``"matern32"``, ``"matern52"``,
-            ``"rational_quadratic"``, ``"inverse_multiquadric"``, ``"energy"``, ``"linear"`` or ``"polynomial"``.
-        method: ``"exact"``, ``"random"``, or ``"auto"`` for the exact loss until it is clearly the slower one.
+            ``"rational_quadratic"``, ``"inverse_multiquadric"`` (or ``"imq"``), ``"energy"``, ``"linear"`` or
+            ``"polynomial"``.
+        method: ``"exact"`` takes quadratic time. ``"landmarks"`` is an unbiased estimate of its value and gradient in
+            linear time. It draws afresh at each call in training mode, and always alike in evaluation mode.
+            ``"random"`` takes orthogonal random frequencies, which are kept until ``resample()``. ``"auto"`` stays
+            exact until landmarks are clearly faster; or random frequencies, if ``num_frequencies`` is given.
         bandwidth: σ: a number; a list, whose kernels are averaged; a tensor, which is learned if it is an
             ``nn.Parameter``; or ``"median"``, found anew in each call. The last three kernels take 1 for that.
+            A tensor ``(sets, 1)`` or ``(sets, bands)`` gives each set its own. It can be assigned later.
         unbiased: Leave out each row's similarity to itself. The estimate may then be negative.
-        num_frequencies: N. By default 1024, or about four times the width if that is more.
-        seed: Decides the frequencies, which are kept until ``resample()``.
-        process_group: Compute the loss of the global batch of these ranks. That takes random features.
+        num_frequencies: N, for random frequencies. By default 1024, or about four times the width if that is more.
+        seed: Decides the landmarks' draws and the frequencies. Torch's own generator is never used.
+        process_group: Compute the loss of the global batch of these ranks. That takes random frequencies.
 
     Attributes:
-        last_method: ``"exact"`` or ``"random"``: what the latest call took.
+        last_method: ``"exact"``, ``"landmarks"`` or ``"random"``: what the latest call took.
         last_bandwidth: The median found by the latest call that was not compiled or transformed.
+
+    Raises:
+        ValueError: If the method cannot serve the kernel or the process group, or an option is out of range.
 
     >>> import torch
     >>> loss = MMDLoss()
@@ -111,6 +49,8 @@ class MMDLoss(_Loss):
     >>> bool(loss(x, y + 1) > loss(x, y)), loss.last_method
     (True, 'exact')
     """
+
+    _takes_sets = True
 
     def __init__(
         self,
@@ -125,9 +65,13 @@ class MMDLoss(_Loss):
     ) -> None:
         if method not in METHODS:
             raise ValueError(f"method must be one of {', '.join(METHODS)}; got {method!r}.")
-        if method == "exact" and process_group is not None:
-            raise ValueError('process_group needs random features: method="exact" needs all rows in one place.')
+        if process_group is not None and method != "auto" and not TABLE[method].spans_ranks:
+            raise ValueError(f'process_group needs random features: method="{method}" needs all rows in one place.')
         kernel = parse_kernel(kernel, random=method == "random" or process_group is not None)
+        if method == "landmarks" and kernel not in TABLE[method].kernels:
+            raise ValueError(f'The kernel {kernel!r} is no function of the distance, so it needs method="exact".')
+        if method == "landmarks" and num_frequencies is not None:
+            raise ValueError('num_frequencies is for random features, and method="landmarks" has none.')
         recipe = make_recipe(1 if num_frequencies is None else num_frequencies, "gaussian", "orthogonal", seed)
         super().__init__(recipe._replace(size=num_frequencies or 0, kernel=kernel), bandwidth, unbiased, process_group)
         self.method = method
@@ -141,42 +85,87 @@ class MMDLoss(_Loss):
         Args:
             x: ``(n, dim)``.
             groups: ``(n,)`` integers: each row's domain or batch.
-            num_groups: Says that they lie between 0 and this, which spares reading them from the device.
+            num_groups: Says that they lie from 0 to below this, which spares reading them from the device.
+
+        Returns:
+            A scalar, as for a call.
+
+        Raises:
+            ValueError: If ``groups`` are not one integer for each row, or the loss has a ``process_group``.
+
+        >>> x = torch.tensor([[0.0], [1.0], [2.0]])
+        >>> MMDLoss("energy").between(x, torch.arange(3))
+        tensor(2.6667)
         """
-        check_groups(x, groups)
-        if num_groups is not None:
-            check_count("num_groups", num_groups)
         if self._ranks is not None:
             raise ValueError("between() does not span a process_group. Use a loss without one.")
-        return self._noting(*evaluate_groups(x, groups, num_groups, self.bandwidth, self._settings(Batch(x, x[:0]))))
+        return self._solve(groups_problem(x, groups, num_groups))
+
+    def against(
+        self, y: Tensor | StoredSketch, y_weights: Tensor | None = None, y_labels: Tensor | None = None
+    ) -> nn.Module:
+        """A module that gives this loss between its argument x and fixed data, without redoing that data's own pairs.
+
+        With landmarks, which ``"auto"`` takes for a few thousand rows a class, a step's time does not grow with y.
+        Random frequencies and a learned bandwidth can keep nothing, and cost what a whole call does.
+
+        Args:
+            y: Rows ``(m, dim)``, which are neither copied nor differentiated, and must not change afterwards. A
+                ``"median"`` bandwidth is taken once, among them alone. Or a :class:`Sketch`, private or not, whose
+                own frequencies and bandwidth are then used.
+            y_weights: ``(m,)``, for rows.
+            y_labels: ``(m,)`` or ``(m, classes)``, for rows. Each call then needs ``x_labels``.
+
+        Returns:
+            A module, called as ``fixed(x, x_weights=None, x_labels=None)``. It has ``bandwidth`` and ``last_method``.
+
+        Raises:
+            ValueError: If the loss has a ``process_group``, or disagrees with a sketch's kernel or bandwidth.
+
+        >>> fixed = MMDLoss().against(torch.randn(5000, 16))
+        >>> x = torch.randn(100, 16)
+        >>> bool(fixed(x + 1) > fixed(x))
+        True
+        """
+        if self._ranks is not None:
+            raise ValueError("against() does not span a process_group. Use a loss without one.")
+        if not isinstance(y, StoredSketch):
+            return AgainstRows(self, self.method, y, y_weights, y_labels)
+        if y_weights is not None or y_labels is not None:
+            raise ValueError("A sketch has no rows to weight or label. For classes, take one sketch and loss for each.")
+        return AgainstSketch(self, self.method, y)
 
     def extra_repr(self) -> str:
         return f"method={self.method!r}, {super().extra_repr()}".replace("num_frequencies=0, ", "")
 
-    def _loss(self, x: Tensor, y: Tensor, factors: tuple[Tensor | None, ...], num_classes: int | None) -> Tensor:
-        check_tensor("x", x)
-        if x.ndim != 3:
-            return super()._loss(x, y, factors, num_classes)
-        check_sets(x, y, **dict(zip(("x_weights", "y_weights", "x_labels", "y_labels"), factors, strict=True)))
+    def _choose(self, problem: Problem) -> str:
+        estimator = self._estimator_for(problem)
+        if torch.compiler.is_compiling() or estimator != self.last_method:
+            self.last_method = estimator
+        return estimator
 
-        def member(i: int) -> Batch:
-            return self._batch(x[i], y[i], tuple(None if each is None else each[i] for each in factors), num_classes)
-
-        first = member(0)
-        sets = Batch(x.to(first.x.dtype), y.to(first.x.dtype), *factors)  # type: ignore[arg-type]
-        return self._noting(*evaluate_sets(sets, member, self.bandwidth, self._settings(first)))
-
-    def _takes_random(self, rows: int, dim: int) -> bool:
-        random = self.method == "random" or self._ranks is not None
+    def _estimator_for(self, problem: Problem) -> str:
+        if self._ranks is not None:
+            return "random"
+        if self.method != "auto":
+            return self.method
+        if problem.rows <= ALWAYS_EXACT:
+            return "exact"
+        count, kernel = self._frequencies.recipe[:2]
+        if not count:
+            pays = kernel in TABLE["landmarks"].kernels and landmarks_pay(problem, kernel, count_bands(self.bandwidth))
+            return "landmarks" if pays else "exact"
         # The Laplacian's random features have no usable gradient.
-        if self.method == "auto" and not random and has_random_features(self.kernel) and self.kernel != "laplacian":
-            dim = operator.index(dim)
-            random = bool(random_is_worth_it(rows, dim, self._frequencies.recipe.count_for(dim)))
-        self.last_method = "random" if random else "exact"
-        return random
+        usable = has_random_features(kernel) and kernel != "laplacian"
+        return "random" if usable and random_features_pay(problem, count) else "exact"
+
+    def _frequency_state(self) -> dict[str, Tensor]:
+        """Format version 3, which adds the number of steps that have drawn landmarks."""
+        numbers = super()._frequency_state()["recipe"].tolist()
+        return {"recipe": torch.tensor([3, *numbers[1:], self._frequencies.steps], dtype=torch.float64, device="cpu")}
 
 
-class RFMMDLoss(_Loss):
+class RFMMDLoss(Loss):
     """The squared MMD by random Fourier features, ‖sketch(x) − sketch(y)‖², in time linear in the rows.
 
     Args:

@@ -12,18 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._extension import native
-from .._runtime.backends import choose_backend
-from .._runtime.modes import eager, result_dtype, widest_dtype
+from .._runtime.modes import result_dtype, widest_dtype
 from .ranks import Ranks
 
 
-def scale_free(
-    x: Tensor, y: Tensor, x_weights: Tensor | None, y_weights: Tensor | None, ranks: Ranks | None
+def without_scaling(
+    x: Tensor, y: Tensor, x_active: Tensor | None, y_active: Tensor | None, ranks: Ranks | None
 ) -> tuple[Tensor, Tensor]:
-    """The same rows, ``(…, n, dim)``, with that gradient. Rows whose weights ``(…, n, columns)`` are 0 take no part."""
-    active = (None if w is None else (w != 0).any(-1, keepdim=True) for w in (x_weights, y_weights))
-    return _ScaleFree.apply(x, y, *active, ranks)
+    """The same rows, ``(sets, n, dim)``, with that gradient. Only the active ones ``(sets, n)`` take part."""
+    masks = (None if active is None else active[..., None] for active in (x_active, y_active))
+    return _ScaleFree.apply(x, y, *masks, ranks)
 
 
 class _ScaleFree(torch.autograd.Function):
@@ -43,18 +41,7 @@ class _ScaleFree(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, x_grad: Tensor, y_grad: Tensor) -> tuple[Tensor | None, ...]:
         x, y, x_active, y_active = ctx.saved_tensors
-        if x_active is None and y_active is None and ctx.ranks is None and _fits_the_kernel(x, y, x_grad, y_grad):
-            native().cpu_remove_scaling(x, y, x_grad, y_grad)  # The loss has just made these gradients.
-            return x_grad, y_grad, None, None, None
         return *_removed((x, y), (x_active, y_active), (x_grad, y_grad), ctx.ranks), None, None, None
-
-
-def _fits_the_kernel(x: Tensor, *others: Tensor) -> bool:
-    if not eager(x.device) or torch.is_grad_enabled() or not x.is_cpu or x.dtype != torch.float32 or x.ndim != 2:
-        return False
-    plain = all(type(t) in (Tensor, torch.nn.Parameter) and t.is_contiguous() for t in (x, *others))
-    batched = torch._C._functorch.is_legacy_batchedtensor(others[-1])
-    return plain and not batched and choose_backend("auto", x.device, x.dtype) == "cpp"
 
 
 def _removed(

@@ -18,7 +18,6 @@ class BackendInfo(NamedTuple):
     reason: str
 
 
-@functools.cache
 def _triton_info(device: torch.device) -> BackendInfo:
     if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
         return BackendInfo("reference", "the Triton kernels need an NVIDIA GPU of compute capability 8.0 or later")
@@ -47,6 +46,7 @@ def backend_info(device: torch.device | str = "cpu", *, dtype: torch.dtype = tor
     return BackendInfo(name, f"{reason}. {proofs.summary(device)}" if name == "triton" else reason)
 
 
+@functools.cache
 def _backend(device: torch.device, dtype: torch.dtype) -> BackendInfo:
     if dtype == torch.float64:
         return BackendInfo("reference", "the fused kernels work in float32")
@@ -66,6 +66,8 @@ def _interpreting() -> bool:
 
 @constant_when_compiled
 def choose_backend(requested: str, device: torch.device, dtype: torch.dtype) -> str:
+    if requested == "auto":
+        return _backend(device, dtype).name
     if requested not in BACKENDS:
         raise ValueError(f"backend must be one of {', '.join(BACKENDS)}; got {requested!r}.")
     if requested == "reference":
@@ -75,7 +77,7 @@ def choose_backend(requested: str, device: torch.device, dtype: torch.dtype) -> 
             raise ValueError('backend="triton" needs CUDA tensors, or TRITON_INTERPRET=1 for tensors on the cpu.')
         return requested
     name, reason = _backend(device, dtype)
-    if requested not in ("auto", name):
+    if requested != name:
         raise ValueError(f'backend="{requested}" cannot run on {dtype} on {device}; "{name}" can ({reason}).')
     return name
 

@@ -17,6 +17,17 @@ def check_tensor(name: str, value: object) -> None:
         raise TypeError(f"{name} must be dense and real; got {value.dtype} with layout {value.layout}.")
 
 
+def is_plain_rows(value: object) -> bool:
+    """Whether ``check_matrix`` would pass, in the few operations that a small loss can afford."""
+    return (
+        isinstance(value, Tensor)
+        and value.dtype in _FLOATS
+        and value.layout == torch.strided
+        and value.ndim == 2
+        and value.shape[1] > 0
+    )
+
+
 def check_matrix(name: str, value: Tensor) -> None:
     check_tensor(name, value)
     if value.dtype not in _FLOATS:

@@ -12,11 +12,11 @@ LIBRARY = torch.library.Library("fedrf", "FRAGMENT")
 
 def define(
     schema: str, implementation: Callable[..., Any], fake: Callable[..., Any], *tags: torch.Tag
-) -> torch._ops.OpOverload:
+) -> Callable[..., Any]:
     """Define an operator for all devices. Under ``vmap`` it runs once per member of the batch."""
     name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     LIBRARY.impl(name, implementation, "CompositeExplicitAutograd")
-    operator: torch._ops.OpOverload = getattr(torch.ops.fedrf, name).default
+    operator = getattr(torch.ops.fedrf, name).default
 
     def batched(info: Any, dims: tuple[Any, ...], *args: Any) -> tuple[Any, Any]:
         results = [

@@ -1,4 +1,7 @@
-"""What PyTorch is doing around a call: compiling, transforming, capturing a graph or casting."""
+"""What PyTorch is doing around a call: compiling, transforming, capturing a graph or casting.
+
+Torch has no public way to ask some of this. No other file may use its private names, and a test tries each use here.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -21,8 +24,15 @@ def transforming() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def recomputing() -> bool:
+    """Whether the call is inside a backward pass, as when a checkpoint repeats its forward pass."""
+    return torch._C._current_graph_task_id() != -1
+
+
 def needs_gradient(tensor: Tensor) -> bool:
-    while not torch.compiler.is_compiling() and torch._C._functorch.is_batchedtensor(tensor):
+    while (
+        not tensor.requires_grad and not torch.compiler.is_compiling() and torch._C._functorch.is_batchedtensor(tensor)
+    ):
         tensor = torch._C._functorch.get_unwrapped(tensor)  # Under vmap, only the tensor inside tells.
     return tensor.requires_grad and torch.is_grad_enabled()
 
@@ -38,7 +48,7 @@ def eager(device: torch.device) -> bool:
 
 def readable(tensor: Tensor) -> bool:
     """Whether Python may branch on the tensor's values without waiting for a device."""
-    return tensor.is_cpu and eager(tensor.device)
+    return tensor.is_cpu and not (torch.compiler.is_compiling() or transforming())
 
 
 def no_autocast(device: torch.device) -> AbstractContextManager[object]:

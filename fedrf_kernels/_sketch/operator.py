@@ -68,7 +68,7 @@ def _backward(
     grads = None
     with no_autocast(x.device):
         if backend == "cpp" and len(x):
-            grads = native().cpu_backward(grad, x, omega, weights, scale, center, phases, needs, working_bytes())
+            grads = native().cpu_backward(grad, x, omega, weights, scale, center, phases, needs, working_bytes(), None)
         elif backend == "triton" and len(x):
             from . import proven
 

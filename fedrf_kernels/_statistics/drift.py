@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn.functional import normalize, pad
 
 from .._features.frequencies import Recipe, shared_draw
-from .._losses.pair import check_samples
+from .._losses.problem import check_samples
 from .._runtime.checks import check_seed
 from .._runtime.files import reading_tensors, write_tensors
 from .._runtime.modes import no_autocast

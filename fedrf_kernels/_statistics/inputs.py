@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._losses.pair import check_rows, check_samples
+from .._losses.problem import check_rows, check_samples
 from .._runtime.checks import check_finite, check_matrix
 
 

@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._exact.products import cubic
-from .._runtime.modes import no_autocast, result_dtype, widest_dtype
+from .._exact.tiles import pair_tiles
+from .._features.kernels import cubic
+from .._runtime.modes import no_autocast, widest_dtype
 from .inputs import read_pair
-
-_TILE = 1024
 
 
 @dataclass(frozen=True)
@@ -54,15 +53,13 @@ def _means(a: Tensor, other: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     """The kernel's mean for each row and each column, and its variance beyond those. No ``other``: a's own pairs."""
     b, own, wide = a if other is None else other, other is None, widest_dtype(a.device)
     rows, columns, squares = (a.new_zeros(shape, dtype=wide) for shape in (len(a), len(b), ()))
-    for i in range(0, len(a), _TILE):
-        left = a[i : i + _TILE].to(result_dtype(a.dtype))
-        for j in range(i if own else 0, len(b), _TILE):
-            k = cubic(left @ b[j : j + _TILE].to(left.dtype).T, a.shape[1]).to(wide)
-            if own and i == j:
-                k = k.triu_(1)
-            rows[i : i + _TILE] += k.sum(1)
-            columns[j : j + _TILE] += k.sum(0)
-            squares += k.flatten().dot(k.flatten())
+    for tile in pair_tiles(a[None], None if own else b[None], "polynomial"):
+        k = cubic(tile.arguments[0])
+        if own and tile.rows == tile.columns:
+            k = k.triu_(1)
+        rows[tile.rows] += k.sum(1)
+        columns[tile.columns] += k.sum(0)
+        squares += k.flatten().dot(k.flatten())
     if own:  # Only the pairs above the diagonal were visited.
         rows = columns = rows + columns
     rows, columns = rows / (len(b) - own), columns / (len(a) - own)

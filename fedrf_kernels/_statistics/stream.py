@@ -12,8 +12,9 @@ from torch import Tensor
 
 from .._features.module import read_recipe
 from .._features.random_features import RandomFeatures
-from .._losses import pool
-from .._losses.pair import Pair, check_weights, weight_sums
+from .._losses.groups import unbiased_gain
+from .._losses.pool import Pool
+from .._losses.problem import check_weights
 from .._runtime.checks import check_finite
 from .._runtime.files import reading_tensors, write_tensors
 from .._runtime.modes import result_dtype, widest_dtype
@@ -95,12 +96,13 @@ class Sketch:
         if len(x) == 0:
             return self
         omega, scale = self.features._draw.omega, self.features._scale(widest_dtype(x.device))
-        center = pool.center(Pair(x, x[:0], column, None if column is None else column[:0]))
+        center = Pool.of(x, x_active=None if column is None else column[:, 0] != 0).sketch_center()
         batch = to_origin(centered_sketch(x, omega, column, scale, center), omega, scale, center)[0].cpu().double()
         if not batch.isfinite().all():
             check_finite("x", x if column is None else x.where(column != 0, 0))
             raise ValueError(f"x is too large for {x.dtype} at this bandwidth: its phases overflow.")
-        weight, squares = weight_sums(x, column)[0].tolist()
+        wide = None if column is None else column.cpu().double()
+        weight, squares = (len(x), len(x)) if wide is None else (float(wide.sum()), float(wide.square().sum()))
         count = len(x) if column is None else int(column.count_nonzero())
         with _lock:
             self._sum = self._sum + (batch * len(x) if column is None else batch)
@@ -130,16 +132,15 @@ class Sketch:
         It may be negative if ``unbiased`` is set or a sketch is private.
         """
         self._check_comparable(other, "compared")
-        sides = self._copy(), other._copy()
-        noises = [len(side._sum) * side.noise_variance for side in sides]
-        same_noise = torch.equal(sides[0].mean, sides[1].mean)
-        value = 0.0 if same_noise else float((sides[0].mean - sides[1].mean).square().sum()) - sum(noises)
-        if unbiased:
-            for side, noise in zip(sides, noises, strict=True):
-                q = side._squares / side._weight**2
-                if side.count < 2 or q >= 1:
-                    raise ValueError("unbiased=True needs at least 2 rows of nonzero weight in each sketch.")
-                value -= q / (1 - q) * (1 - float(side.mean.square().sum()) + noise)
+        sides = self._snapshot(), other._snapshot()
+        (first, _, first_noise), (second, _, second_noise) = sides
+        same_noise = torch.equal(first, second)
+        value = 0.0 if same_noise else float((first - second).square().sum()) - first_noise - second_noise
+        for mean, totals, noise in sides if unbiased else ():
+            gain = float(unbiased_gain(*totals))
+            if not gain:
+                raise ValueError("unbiased=True needs at least 2 rows of nonzero weight in each sketch.")
+            value -= (gain - 1) * (1 - float(mean.square().sum()) + noise)
         return value
 
     def privatize(self, *, epsilon: float, delta: float) -> "Sketch":
@@ -218,6 +219,12 @@ class Sketch:
 
     def __repr__(self) -> str:
         return f"Sketch({self.features!r}, count={self.count})"
+
+    def _snapshot(self) -> tuple[Tensor, Tensor, float]:
+        """The mean, Σw and Σw² of the weights, and what privacy noise adds to the mean's squared norm."""
+        now = self._copy()
+        totals = torch.tensor([now._weight, now._squares], dtype=torch.float64, device="cpu")
+        return now.mean, totals, len(now._sum) * now.noise_variance
 
     def _copy(self) -> "Sketch":
         """Its sums belong together, even while another thread updates it."""

@@ -9,10 +9,10 @@ import math
 import torch
 from torch import Tensor
 
-from .._features.bandwidth import Bandwidth, Given, frequency_scale, parse_bandwidth
+from .._features.bandwidth import Bandwidth, Given, count_bands, frequency_scale, parse_bandwidth
 from .._features.frequencies import Draw, Recipe, draw_anew, make_recipe, shared_draw
-from .._losses import pool
-from .._losses.pair import Pair, make_batch
+from .._losses.pool import Pool
+from .._losses.problem import pair_problem
 from .._runtime.checks import check_finite
 from .._runtime.modes import result_dtype
 from .._sketch.function import centered_sketch
@@ -57,13 +57,14 @@ def suggest_num_frequencies(
             raise ValueError("Pass both x and y, or neither; relative=True needs both.")
         return math.ceil(8 * surprise / error**2)
 
-    pair, sigma = make_batch(x, y).pair(), parse_bandwidth(bandwidth)
+    pool = Pool.of_problem(pair_problem(x, y))
+    sigma = parse_bandwidth(bandwidth)
     check_finite("x", x)
     check_finite("y", y)
-    sigma = pool.median(pair) if isinstance(sigma, str) else sigma
-    terms = _terms(pair, shared_draw(recipe, x.shape[1], x.device), sigma)
+    sigma = pool.median() if isinstance(sigma, str) else sigma
+    terms = _terms(pool, shared_draw(recipe, x.shape[1], x.device), sigma)
     mean = float(terms.mean())
-    least = len(sigma) if isinstance(sigma, tuple) else sigma.numel() if isinstance(sigma, Tensor) else 1
+    least = count_bands(sigma)
     if mean == 0:
         return least
     allowed = error * mean if relative else error
@@ -73,7 +74,7 @@ def suggest_num_frequencies(
         return enough
     count = 1 << (max(least, _FEWEST) - 1).bit_length()
     while count < enough and count <= _PILOT:
-        deviation = _deviation(pair, recipe._replace(size=count), sigma)
+        deviation = _deviation(pool, recipe._replace(size=count), sigma)
         needed = math.ceil(count * surprise * 2 * deviation**2 / allowed**2)
         if needed <= count or count == _PILOT:  # Beyond the pilot, the error falls at least as 1/√N.
             return min(enough, 1 << (max(count, needed) - 1).bit_length())
@@ -81,14 +82,14 @@ def suggest_num_frequencies(
     return enough
 
 
-def _terms(pair: Pair, draw: Draw, sigma: Given) -> Tensor:
+def _terms(pool: Pool, draw: Draw, sigma: Given) -> Tensor:
     """|χₓ(ω) − χᵧ(ω)|² for each frequency."""
-    scale, center = frequency_scale(draw.tail, sigma, result_dtype(pair.x.dtype)), pool.center(pair)
-    first, second = (centered_sketch(rows, draw.omega, None, scale, center) for rows in (pair.x, pair.y))
+    scale, center = frequency_scale(draw.tail, sigma, result_dtype(pool.x.dtype)), pool.sketch_center()
+    first, second = (centered_sketch(rows, draw.omega, None, scale, center) for rows in (pool.x[0], pool.y[0]))
     return len(scale) * (first - second).cpu().double().view(2, -1).square().sum(0)
 
 
-def _deviation(pair: Pair, recipe: Recipe, sigma: Given) -> float:
+def _deviation(pool: Pool, recipe: Recipe, sigma: Given) -> float:
     """The standard deviation of the loss from seed to seed."""
-    draws = (draw_anew(recipe._replace(seed=seed), pair.x.shape[1], pair.x.device) for seed in range(_SEEDS))
-    return float(torch.stack([_terms(pair, draw, sigma).mean() for draw in draws]).std())
+    draws = (draw_anew(recipe._replace(seed=seed), pool.x.shape[2], pool.x.device) for seed in range(_SEEDS))
+    return float(torch.stack([_terms(pool, draw, sigma).mean() for draw in draws]).std())

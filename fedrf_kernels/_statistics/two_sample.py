@@ -8,20 +8,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._exact.products import cubic
+from .._exact.tiles import pair_tiles
 from .._features.bandwidth import Bandwidth, Given, as_vector, frequency_scale, parse_bandwidth
 from .._features.frequencies import make_recipe, shared_draw
-from .._features.kernels import KERNELS, has_bandwidth, parse_kernel
-from .._losses import pool
-from .._losses.pair import Pair
+from .._features.kernels import has_bandwidth, mean_profile, parse_kernel
+from .._losses.pool import Pool
 from .._runtime.checks import check_count, check_seed
 from .._runtime.modes import no_autocast, result_dtype, widest_dtype
+from .._runtime.rows import MEDIAN_ROWS
 from .._runtime.scratch import kept_bytes
 from .._sketch.function import centered_sketch
 from .inputs import read_pair
 
 MOST_PERMUTATIONS = 100_000
-_TILE = 1024
 
 
 @dataclass(frozen=True)
@@ -73,11 +72,11 @@ def two_sample_test(
     random = np.random.default_rng(seed)
 
     # The test is exact only if the features ignore the sides, so they are fitted to a random part of the pool.
-    chosen = torch.from_numpy(random.choice(n + m, min(n + m, pool.MEDIAN_ROWS), replace=False)).to(x.device)
+    chosen = torch.from_numpy(random.choice(n + m, min(n + m, MEDIAN_ROWS), replace=False)).to(x.device)
     rows = torch.where((chosen < n)[:, None], x[chosen.clamp_max(n - 1)], y[(chosen - n).clamp_min(0)]).to(dtype)
-    center = pool.center(Pair(rows[:-1], rows[-1:]))
+    center = Pool.of(rows).sketch_center()
     if isinstance(sigma, str):
-        sigma = pool.median(Pair(rows, rows[:0])) if has_bandwidth(kernel) else 1.0
+        sigma = Pool.of(rows).median()[0] if has_bandwidth(kernel) else 1.0
 
     if recipe is None:
         statistics = _exact_statistics(x, y, sigma, kernel, permutations, random)
@@ -125,33 +124,20 @@ def _exact_statistics(
     """ℓᵀKℓ as observed and for each permutation. Each tile of K is computed once for as many as fit the scratch."""
     n, m, wide = len(x), len(y), widest_dtype(x.device)
     z, gammas = torch.cat([x, y]).to(wide), as_vector(sigma, wide, x.device) ** -2
-    tiles, parts = (z if kernel == "polynomial" else z - z.mean(0)).split(_TILE), []
-    groups = max(1, min(1024, kept_bytes() // (2 * (n + m))))
+    if kernel == "linear":  # Moving all rows then changes nothing, and spares the sums a cancellation.
+        z = z - z.mean(0)
+    groups, parts = max(1, min(1024, kept_bytes() // (2 * (n + m)))), []
     for done in range(0, 1 + permutations, groups):
         in_x = np.tile(np.arange(n + m) < n, (min(groups, 1 + permutations - done), 1))
         random.permuted(in_x[not done :], axis=1, out=in_x[not done :])
-        sides, total = torch.from_numpy(in_x.T).to(x.device).split(_TILE), z.new_zeros(len(in_x))
-        for i, a in enumerate(tiles):
-            left = sides[i].to(wide) * (1 / n + 1 / m) - 1 / m
-            for j, b in enumerate(tiles[: i + 1]):
-                right = sides[j].to(wide) * (1 / n + 1 / m) - 1 / m
-                with no_autocast(x.device):
-                    total += (1 + (i != j)) * (left * (_kernel_matrix(a, b, gammas, kernel) @ right)).sum(0)
+        sides, total = torch.from_numpy(in_x.T).to(x.device), z.new_zeros(len(in_x))
+        with no_autocast(x.device):
+            for tile in pair_tiles(z[None], None, kernel):
+                left, right = (sides[span].to(wide) * (1 / n + 1 / m) - 1 / m for span in (tile.rows, tile.columns))
+                similarity = mean_profile(kernel, tile.arguments[0], gammas)[0]
+                total += (1 + (tile.rows != tile.columns)) * (left * (similarity @ right)).sum(0)
         parts.append(total.cpu())
     return torch.cat(parts).clamp_min(0)
-
-
-def _kernel_matrix(a: Tensor, b: Tensor, gammas: Tensor, kernel: str) -> Tensor:
-    """Up to a constant, which changes no MMD."""
-    products = a @ b.T
-    if kernel == "linear":
-        return products * gammas.mean()
-    if kernel == "polynomial":
-        return torch.stack([cubic(products * gamma, a.shape[1]) for gamma in gammas]).mean(0)
-    sizes = a.square().sum(1, keepdim=True) + b.square().sum(1)
-    squares = sizes - 2 * products
-    squares = squares.where(squares > 64 * torch.finfo(a.dtype).eps * sizes, 0)
-    return torch.stack([KERNELS[kernel].profile(squares * gamma)[0] - 1 for gamma in gammas]).mean(0)
 
 
 def _shuffle(

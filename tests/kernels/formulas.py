@@ -19,6 +19,13 @@ PROFILES = {
     "rational_quadratic": lambda r: 1 / (1 + r**2 / 2),
     "inverse_multiquadric": lambda r: (1 + r**2) ** -0.5,
 }
+KERNELS = (*PROFILES, "energy", "linear", "polynomial")
+
+
+def clustered(rows, shift=0.0, dim=48):
+    """Rows like a network's features: ten clusters, and a spread that falls from column to column."""
+    centres = torch.randn(10, dim, generator=torch.Generator().manual_seed(1))
+    return centres[torch.randint(10, (rows,))] + torch.randn(rows, dim) * torch.linspace(1, 0.2, dim) + shift
 
 
 def plain_sketch(x, omega, weights=None, *, scale=1.0):
@@ -32,6 +39,15 @@ def distances(a, b):
     return torch.where(squares == 0, 0, torch.where(squares == 0, 1, squares).sqrt())
 
 
+def kernel_matrix(kernel, bandwidth, a, b):
+    sigmas = bandwidth.reshape(-1, 1, 1)
+    if kernel == "linear":
+        return (a @ b.T / sigmas**2).mean(0)
+    if kernel == "polynomial":
+        return ((a @ b.T / (sigmas**2 * a.shape[1]) + 1) ** 3).mean(0)
+    return PROFILES.get(kernel, torch.neg)(distances(a, b) / sigmas).mean(0)
+
+
 def double_sums(kernel, x, y, unbiased=False, x_weights=None, y_weights=None):
     def mean(a, u, b, v, skip_diagonal):
         pairs = torch.outer(a.new_ones(len(a)) if u is None else u, b.new_ones(len(b)) if v is None else v)
@@ -40,6 +56,18 @@ def double_sums(kernel, x, y, unbiased=False, x_weights=None, y_weights=None):
 
     within = mean(x, x_weights, x, x_weights, unbiased) + mean(y, y_weights, y, y_weights, unbiased)
     return within - 2 * mean(x, x_weights, y, y_weights, False)
+
+
+def by_classes(kernel, x, y, unbiased, x_weights=None, y_weights=None, x_labels=None, y_labels=None):
+    """The mean of the double sums within each of the classes, which both sides must all have."""
+
+    def columns(rows, weights, labels):
+        members = rows.new_ones(len(rows), 1) if labels is None else labels
+        members = torch.nn.functional.one_hot(members) if members.ndim == 1 else members
+        return (members.to(rows.dtype) if weights is None else members.to(rows.dtype) * weights[:, None]).T
+
+    pairs = zip(columns(x, x_weights, x_labels), columns(y, y_weights, y_labels), strict=True)
+    return torch.stack([double_sums(kernel, x, y, unbiased, u, v) for u, v in pairs]).mean()
 
 
 def plain_mmd(x, y, *, bandwidth, kernel="gaussian", **options):

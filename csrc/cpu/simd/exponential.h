@@ -11,19 +11,22 @@ namespace fedrf::cpu {
 constexpr float kPower[] = {1.52527338e-5f, 1.54035304e-4f, 1.33335581e-3f, 9.61812911e-3f,
                             5.55041087e-2f, 2.40226507e-1f, 6.93147181e-1f};
 
-// exp(rate · x), and the same less 1 without cancellation. rate · x is not positive.
+// exp(rate · x), and the same less 1 without cancellation. rate · x is not positive. Results below 2⁻⁸⁶ are 0, since
+// arithmetic near the smallest float is very slow.
 template <int kCount>
 FEDRF_INLINE void decay(float rate, const Vec (&x)[kCount], Vec (&value)[kCount], Vec (&less_one)[kCount]) {
   Vec whole[kCount], fraction[kCount], series[kCount];
   FEDRF_UNROLL for (int v = 0; v < kCount; ++v) {
-    const Vec exponent = x[v] * (rate * 1.44269504f), bounded = exponent < -86.f ? Vec{} - 86.f : exponent;
-    whole[v] = nearest_integer(bounded);
-    fraction[v] = bounded - whole[v];
+    const Vec exponent = greater(x[v] * (rate * 1.44269504f), broadcast(-87.f));
+    whole[v] = nearest_integer(exponent);
+    fraction[v] = exponent - whole[v];
   }
   polynomial(kPower, fraction, series);
   FEDRF_UNROLL for (int v = 0; v < kCount; ++v) {
-    const Vec power = (Vec)((__builtin_convertvector(whole[v], Bits) + 127) << 23), rest = series[v] * fraction[v];
-    value[v] = power * rest + power, less_one[v] = power * rest + (power - 1.f);
+    const Vec power = keep(whole[v] > -87.f, (Vec)((__builtin_convertvector(whole[v], Bits) + 127) << 23));
+    const Vec rest = series[v] * fraction[v];
+    value[v] = power * rest + power;
+    less_one[v] = power * rest + (power - 1.f);
   }
 }
 

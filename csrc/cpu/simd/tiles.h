@@ -5,12 +5,13 @@
 #pragma once
 
 #include <algorithm>
+#include <cstddef>
 
 #include "vector.h"
 
 namespace fedrf::cpu {
 
-// A matrix with one column per sample, cut into panels of kPanelWidth samples, each stored row after row.
+// A matrix cut into panels of kPanelWidth columns, each stored row after row. In a sketch, the columns are samples.
 struct Panels {
   float* data = nullptr;
   int64_t stride = 0;  // Floats from one panel to the next.
@@ -18,6 +19,10 @@ struct Panels {
   float* floats(int64_t panel, int64_t row = 0) const { return data + panel * stride + row * kPanelWidth; }
   Vec* at(int64_t panel, int64_t row = 0) const { return reinterpret_cast<Vec*>(floats(panel, row)); }
   Panels from_row(int64_t row) const { return {floats(0, row), stride}; }
+  Panels from_column(int64_t column) const { return {floats(column / kPanelWidth), stride}; }  // A panel's first.
+
+  float& entry(size_t row, size_t column) const { return floats(column / kPanelWidth, row)[column % kPanelWidth]; }
+  Vec& vector(size_t row, size_t column) const { return vector_at(&entry(row, column)); }  // At a multiple of kLanes.
 };
 
 // A plain matrix, whose entries are broadcast.

@@ -56,6 +56,36 @@ FEDRF_INLINE Vec nearest_integer(Vec v) {
 #endif
 }
 
+FEDRF_INLINE Vec& vector_at(const float* address) { return *reinterpret_cast<Vec*>(const_cast<float*>(address)); }
+
+FEDRF_INLINE Vec broadcast(float value) { return value - Vec{}; }
+
+// The lanes of `v` that `mask` marks, and 0 in the others, whatever they held.
+FEDRF_INLINE Vec keep(Bits mask, Vec v) { return (Vec)((Bits)v & mask); }
+
+// `first`, `first` + 1 and so on.
+FEDRF_INLINE Bits count_from(int64_t first) {
+  Bits lanes;
+  FEDRF_UNROLL for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+  return lanes + int32_t(first);
+}
+
+FEDRF_INLINE bool any_lane(Bits mask) {
+#if defined(__AVX512F__)
+  return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask);
+#elif defined(__AVX2__) && !defined(FEDRF_EMULATE_AVX512)
+  return _mm256_movemask_ps((Vec)mask);
+#else
+  int32_t found = 0;
+  FEDRF_UNROLL for (int lane = 0; lane < kLanes; ++lane) found |= mask[lane];
+  return found;
+#endif
+}
+
+// The smaller and the larger of each pair of lanes; `b` where either is NaN.
+FEDRF_INLINE Vec lesser(Vec a, Vec b) { return a < b ? a : b; }
+FEDRF_INLINE Vec greater(Vec a, Vec b) { return a > b ? a : b; }
+
 // Stops the compiler from sorting interleaved work back into one chain after another.
 FEDRF_INLINE void keep_order([[maybe_unused]] Vec& v) {
 #if defined(__AVX2__) && !defined(FEDRF_EMULATE_AVX512)

@@ -8,12 +8,9 @@
 #include <cmath>
 #include <vector>
 
-#ifdef __linux__
-#include <sys/mman.h>
-#endif
-
 #include "../operators.h"
 #include "../simd/trig.h"
+#include "../threads.h"
 #include "kernel.h"
 
 namespace fedrf::cpu {
@@ -22,24 +19,6 @@ namespace {
 constexpr int64_t kBlockRows = 256;
 constexpr int64_t kFewestShares = 8, kMostShares = 32;  // For each thread, where it gets several.
 constexpr int64_t kSpareSumBytes = 1 << 20;           // For each thread. Clearing more would cost what it gains.
-
-Matrix view(const Tensor& tensor) {
-  TORCH_CHECK(tensor.is_cpu() && tensor.dim() == 2, "fedrf: expected a matrix on the CPU, got ", tensor.sizes());
-  const auto type = tensor.scalar_type();
-  TORCH_CHECK(type == at::kFloat || type == at::kBFloat16 || type == at::kHalf, "fedrf: no CPU kernel for ", type);
-  const Dtype dtype = type == at::kFloat ? Dtype::kFloat32 : type == at::kHalf ? Dtype::kFloat16 : Dtype::kBFloat16;
-  return {const_cast<void*>(tensor.const_data_ptr()), dtype, tensor.stride(0), tensor.stride(1)};
-}
-
-// Faulting in a large, fresh buffer 4 KiB at a time can cost as much as computing its contents.
-void prefer_huge_pages(const Tensor& fresh) {
-#ifdef MADV_HUGEPAGE
-  constexpr uintptr_t kHuge = 2 << 20;
-  const auto start = reinterpret_cast<uintptr_t>(fresh.const_data_ptr());
-  const uintptr_t begin = (start + kHuge - 1) / kHuge * kHuge, end = (start + fresh.nbytes()) / kHuge * kHuge;
-  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
-#endif
-}
 
 // A Problem, and the dense vectors that it points to.
 struct Call {
@@ -191,7 +170,8 @@ Tensor sketch_forward(const Tensor& x, const Tensor& omega, const MaybeTensor& w
 
 std::array<MaybeTensor, 4> sketch_backward(const Tensor& any_grad, const Tensor& x, const Tensor& omega,
                                            const MaybeTensor& weights, const Tensor& scale, const MaybeTensor& center,
-                                           const Tensor& phases, std::array<bool, 4> needs, int64_t scratch_bytes) {
+                                           const Tensor& phases, std::array<bool, 4> needs, int64_t scratch_bytes,
+                                           const MaybeTensor& given_x_grad) {
   Call call(x, omega, weights, scale, center, phases);
   Problem& problem = call.problem;
   const int64_t count = problem.frequencies;
@@ -215,7 +195,8 @@ std::array<MaybeTensor, 4> sketch_backward(const Tensor& any_grad, const Tensor&
   const Grid grid(problem, by_strips ? strips_scratch : backward_scratch, 8 * count * (needs[1] * problem.dim + 1),
                   most_slices, scratch_bytes);
   std::array<MaybeTensor, 4> grads;
-  if (needs[0]) prefer_huge_pages(*(grads[0] = at::empty(x.sizes(), x.scalar_type())));
+  if (needs[0]) grads[0] = given_x_grad ? *given_x_grad : at::empty(x.sizes(), x.scalar_type());
+  if (needs[0] && !given_x_grad) prefer_huge_pages(*grads[0]);
   if (needs[2]) grads[2] = at::empty({problem.rows, problem.groups}, at::kFloat);
   const Tensor omega_sums = needs[1] ? at::zeros({grid.row_shares, count, problem.dim}, at::kDouble) : Tensor();
   const Tensor scale_sums = needs[3] ? at::zeros({grid.row_shares, count}, at::kDouble) : Tensor();

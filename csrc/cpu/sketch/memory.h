@@ -1,15 +1,10 @@
-// A thread's scratch, and reading and writing matrices of any dtype and strides.
+// A thread's scratch, and moving pieces of rows in and out of it.
 #pragma once
-
-#include <c10/util/BFloat16.h>
-#include <c10/util/Half.h>
 
 #include "../simd/tiles.h"
 #include "kernel.h"
 
 namespace fedrf::cpu {
-
-constexpr float kTame = 1e15f;  // In a row of weight 0, larger values and NaN are read as 0. See TAME in Python.
 
 // Hands out consecutive parts of the scratch. Without memory, it only counts them.
 class Arena {
@@ -34,33 +29,7 @@ class Arena {
   int64_t panels_, used_ = 0;
 };
 
-template <class Function>
-FEDRF_INLINE void with_type(const Matrix& matrix, Function function) {
-  switch (matrix.dtype) {
-    case Dtype::kFloat32: return function(static_cast<float*>(matrix.data));
-    case Dtype::kBFloat16: return function(static_cast<c10::BFloat16*>(matrix.data));
-    case Dtype::kFloat16: return function(static_cast<c10::Half*>(matrix.data));
-  }
-}
-
-// Copies a rectangle of `matrix` to `out` as floats, `out_step` apart from row to row.
-inline void read(const Matrix& matrix, Range rows, Range columns, float* __restrict out, int64_t out_step) {
-  with_type(matrix, [&](const auto* data) {
-    const int64_t count = columns.size(), step = matrix.column_step;
-    for (int64_t row = rows.begin; row < rows.end; ++row, out += out_step) {
-      const auto* __restrict in = data + row * matrix.row_step + columns.begin * step;
-      if (step == 1) {
-        for (int64_t k = 0; k < count; ++k) out[k] = static_cast<float>(in[k]);
-      } else {
-        for (int64_t k = 0; k < count; ++k) out[k] = static_cast<float>(in[k * step]);
-      }
-    }
-  });
-}
-
 constexpr int64_t kPiece = 256;  // Columns of kLanes rows that are handled at once, within the first-level cache.
-
-FEDRF_INLINE Vec& vector_at(const float* address) { return *reinterpret_cast<Vec*>(const_cast<float*>(address)); }
 
 // Whether these rows and columns can be read and written in place, as whole vectors.
 inline bool is_whole(const Matrix& matrix, Range rows, Range columns) {

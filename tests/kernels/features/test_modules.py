@@ -105,8 +105,8 @@ def test_loading_other_features_is_refused(other, message):
 
 def test_a_newer_format_is_refused():
     state = fk.RFMMDLoss().state_dict()
-    state["recipe"][0] += 1
-    with pytest.raises(RuntimeError, match="format version 3"):
+    state["recipe"][0] = 4
+    with pytest.raises(RuntimeError, match="format version 4"):
         fk.RFMMDLoss().load_state_dict(state)
 
 

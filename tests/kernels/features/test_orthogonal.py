@@ -227,7 +227,7 @@ def test_the_operators_pass_opcheck():
         (torch.ops.fedrf.sketch, (x, plan, None, scale, None, 0, "cpp")),
         (torch.ops.fedrf.expand_plan, (plan, 64, 40)),
         (torch.ops.fedrf.apply_plan, (plan, torch.randn(40), 64)),
-        (torch.ops.fedrf.frequencies, (loss._frequencies._seeds, 64, "gaussian", "orthogonal", 40, x.device)),
+        (torch.ops.fedrf.frequencies, (loss._frequencies._seeds, 64, "gaussian", "orthogonal", 40, x.device, False)),
     ]:
         assert set(torch.library.opcheck(operator.default, args).values()) == {"SUCCESS"}
 

@@ -20,15 +20,28 @@ KERNELS = {
 pytestmark = pytest.mark.filterwarnings("ignore:fedrf. with the Laplacian")
 
 
-def test_auto_takes_the_exact_loss_for_few_rows_and_orthogonal_frequencies_for_many():
+def test_auto_takes_the_exact_loss_for_few_rows_and_landmarks_for_many():
     loss, x, y = fk.MMDLoss(), torch.randn(6000, 40), torch.randn(6000, 40) + 0.3
     assert (loss(x[:128], y[:128]), loss.last_method) == (fk.mmd(x[:128], y[:128]), "exact")
     assert error(loss.last_bandwidth, fk.median_bandwidth(x[:128], y[:128])) < 1e-6
-    assert (loss(x, y), loss.last_method) == (fk.rf_mmd(x, y, sampling="orthogonal"), "random")
-    for kernel in ("laplacian", "energy", "linear"):
+    assert (loss(x, y), loss.last_method) == (fk.MMDLoss(method="landmarks")(x, y), "landmarks")
+    for kernel, method in (("laplacian", "landmarks"), ("energy", "landmarks"), ("linear", "exact")):
         other = fk.MMDLoss(kernel)
-        other(x.to("meta"), y.to("meta"))
-        assert other.last_method == "exact"
+        other(x, y)
+        assert other.last_method == method
+
+
+def test_auto_takes_random_frequencies_if_their_number_is_named():
+    loss, x, y = fk.MMDLoss(num_frequencies=1024), torch.randn(6000, 40), torch.randn(6000, 40) + 0.3
+    assert (loss(x[:128], y[:128]), loss.last_method) == (fk.mmd(x[:128], y[:128]), "exact")
+    assert (loss(x, y), loss.last_method) == (fk.rf_mmd(x, y, sampling="orthogonal"), "random")
+
+
+def test_auto_counts_the_pairs_within_classes():
+    loss, x, rows = fk.MMDLoss(), torch.randn(4000, 8), torch.arange(4000)
+    for labels, method in ((rows % 100, "exact"), (rows % 2, "landmarks"), (rows * (rows < 100), "landmarks")):
+        loss(x, x + 1, x_labels=labels, y_labels=labels, num_classes=5000)
+        assert loss.last_method == method
 
 
 def test_the_number_of_frequencies_follows_the_width_and_survives_saving():
@@ -169,6 +182,8 @@ def test_a_module_learns_a_list_of_parameters():
     [
         (lambda: fk.MMDLoss(method="fast"), "'fast'"),
         (lambda: fk.MMDLoss(num_frequencies=0), "num_frequencies"),
+        (lambda: fk.MMDLoss(method="landmarks", num_frequencies=8), "has none"),
+        (lambda: fk.MMDLoss(method="landmarks", process_group=object()), "one place"),
         (lambda: fk.MMDLoss(method="exact", process_group=object()), "one place"),
         (lambda: fk.MMDLoss()(torch.ones(4, 2, 3, 3), torch.ones(4, 2, 3, 3)), r"flatten\(1\)"),
         (lambda: fk.MMDLoss()(torch.ones(4, 2, 3), torch.ones(5, 2, 3)), "batch sizes"),
