@@ -2,7 +2,7 @@
 
 examples:
   python -m bench                                     the sketch, the loss and memory at the standard sizes
-  python -m bench --suite orthogonal everyday sets dropin scaling
+  python -m bench --suite everyday published landmarks --peers eager
   python -m bench --n 4096 65536 --dim 3 100 --dtype float32 bfloat16
   python -m bench --dim 64 --peers --tiles sketch=64x64x64x4x2 sketch=128x64x64,32x4,8x3
   ncu -k sketch_kernel python -m bench --dim 64 --dtype bfloat16 --profile forward
@@ -11,23 +11,63 @@ examples:
 import argparse
 import csv
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from . import machine
-from .everyday_cases import choice_cases, everyday_cases, set_cases
-from .loss_cases import drop_in_cases, loss_cases, memory_case, scaling_cases
+from .everyday_cases import choice_cases, everyday_cases, random_cases
+from .landmark_cases import against_cases, landmark_cases
+from .loss_cases import drop_in_cases, loss_cases, memory_cases, scaling_cases
 from .measure import BOTH, FORWARD, Case, Row, measure, step
 from .orthogonal_cases import orthogonal_cases
+from .published import published_cases
+from .request import Request
+from .set_cases import set_cases
 from .sketch_cases import PEERS, STANDARD, Shape, our_facts, sketch_case
 
-MORE_SUITES = {"orthogonal": orthogonal_cases, "everyday": everyday_cases, "sets": set_cases, "choice": choice_cases}
-SUITES = ("sketch", "loss", "memory", "options", "scaling", "dropin", *MORE_SUITES)
+
+class Suite(NamedTuple):
+    cases: Callable[[Request], Iterator[Case]] | None
+    """None for those that start from the sketch's standard shapes."""
+    flags: tuple[str, ...]
+    """Those that it obeys. Any other is refused."""
+
+
+_SHAPE = ("n", "dim", "frequencies")
+_SKETCH = (
+    *_SHAPE,
+    "dtype",
+    "omega_dtype",
+    "groups",
+    "learn_bandwidth",
+    "peers",
+    "patient",
+    "backend",
+    "tiles",
+    "profile",
+)
+SUITES = {
+    "sketch": Suite(None, _SKETCH),
+    "loss": Suite(None, (*_SHAPE, "dtype")),
+    "memory": Suite(memory_cases, _SHAPE),
+    "options": Suite(None, (*_SHAPE, "groups", "backend", "tiles")),
+    "scaling": Suite(scaling_cases, ()),
+    "dropin": Suite(drop_in_cases, ("peers", "patient")),
+    "orthogonal": Suite(orthogonal_cases, (*_SHAPE, "peers")),
+    "everyday": Suite(everyday_cases, ("n", "dim", "peers")),
+    "random": Suite(random_cases, (*_SHAPE, "peers")),
+    "sets": Suite(set_cases, ("peers",)),
+    "published": Suite(published_cases, (*_SHAPE, "peers")),
+    "landmarks": Suite(landmark_cases, ("n", "dim")),
+    "against": Suite(against_cases, ("n", "dim", "peers")),
+    "choice": Suite(choice_cases, ("n", "dim")),
+}
 DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16")}
 COLUMNS = (
     *("case", "pass", "entry", *Shape.__dataclass_fields__, "status", "wall_ms", "wall_q1_ms", "wall_q3_ms", "repeats"),
@@ -55,7 +95,7 @@ def _parser() -> argparse.ArgumentParser:
         "python -m bench", description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     add = parser.add_argument
-    add("--suite", nargs="+", choices=SUITES, help="default: sketch, loss and memory; with a shape or tiles, sketch")
+    add("--suite", nargs="+", choices=SUITES, help="default: sketch, loss and memory; with any flag below, sketch")
     add("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
     add("--n", type=_positive, nargs="+", help="rows; several values of a flag are swept")
     add("--dim", type=_positive, nargs="+")
@@ -107,7 +147,9 @@ def _sketch(shape: Shape, args: argparse.Namespace, peers: tuple[str, ...]) -> C
 
 def _cases(suite: str, args: argparse.Namespace) -> Iterator[Case]:
     device, shapes = torch.device(args.device), _shapes(args)
-    if suite == "sketch":
+    if cases := SUITES[suite].cases:
+        yield from cases(Request(device, args.n, args.dim, args.frequencies, args.peers, args.patient))
+    elif suite == "sketch":
         yield from (_sketch(shape, args, tuple(args.peers)) for shape in shapes)
     elif suite == "options":
         for shape in (shape for shape in shapes if shape.dtype == torch.float32):
@@ -116,18 +158,23 @@ def _cases(suite: str, args: argparse.Namespace) -> Iterator[Case]:
             )
             others = (*halves, replace(shape, omega_dtype=torch.float32), replace(shape, learn_bandwidth=True))
             yield from (replace(_sketch(other, args, ("compile",)), name=suite, passes=(BOTH,)) for other in others)
-    elif suite == "loss":
-        yield from loss_cases(shapes, device)
-    elif suite in MORE_SUITES:
-        yield from MORE_SUITES[suite](device)
-    elif suite == "memory":
-        yield memory_case(device)
     else:
-        yield from scaling_cases(device) if suite == "scaling" else drop_in_cases(device, args.patient)
+        yield from loss_cases(shapes, device)
+
+
+def _chosen_suites(parser: argparse.ArgumentParser, args: argparse.Namespace) -> list[str]:
+    given = [flag for flag in _SKETCH if getattr(args, flag) != parser.get_default(flag)]
+    suites = args.suite or (["sketch"] if given else ["sketch", "loss", "memory"])
+    for suite in suites:
+        for flag in given:
+            if flag not in SUITES[suite].flags:
+                obeying = ", ".join(name for name, each in SUITES.items() if flag in each.flags)
+                parser.error(f"--suite {suite} does not take --{flag.replace('_', '-')}, which is for: {obeying}")
+    return suites
 
 
 def _line(row: Row) -> str:
-    start = f"{row['case']:<9}{row['n']:>9} x {row['dim']:<5}{row['dtype']:<9}{row['pass']:<17}{row['entry']:<20}"
+    start = f"{row['case']:<21}{row['n']:>9} x {row['dim']:<5}{row['dtype']:<9}{row['pass']:<17}{row['entry']:<20}"
     if row["status"] != "ok":
         return start + row["status"]
     formats = {
@@ -147,6 +194,7 @@ def _line(row: Row) -> str:
 def main(arguments: list[str] | None = None) -> None:
     parser = _parser()
     args = parser.parse_args(arguments)
+    suites = _chosen_suites(parser, args)
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda: there is no CUDA GPU")
     if args.tiles and args.device == "cpu" and args.backend != "triton":
@@ -164,12 +212,11 @@ def main(arguments: list[str] | None = None) -> None:
     common = machine.describe(device) | {"limit_gflops": 2 * products / 1e9, "limit_gsines": sines / 1e9}
     print("{hardware}, {threads} threads: {limit_gflops:.0f} GFLOP/s, {limit_gsines:.1f} G sines/s".format(**common))
     print("Each ratio is the entry's time over that of the first entry of its case.")
-    custom = args.n or args.dim or args.frequencies or args.tiles
     args.out.parent.mkdir(parents=True, exist_ok=True)
     with args.out.open("w", newline="") as file:
         writer = csv.DictWriter(file, list(dict.fromkeys([*COLUMNS, *common])), lineterminator="\n")
         writer.writeheader()
-        for suite in args.suite or SUITES[: 1 if custom else 3]:
+        for suite in suites:
             for case in _cases(suite, args):
                 for row in measure(case, args.seconds):
                     writer.writerow({k: f"{v:.4g}" if isinstance(v, float) else v for k, v in (common | row).items()})

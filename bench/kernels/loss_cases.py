@@ -11,12 +11,8 @@ from torch import Tensor
 import fedrf_kernels as fk
 
 from .measure import Case, Entry
+from .request import Request
 from .sketch_cases import Shape, our_facts, sketch_case
-
-
-def samples(shape: Shape, device: torch.device) -> list[Tensor]:
-    torch.manual_seed(0)
-    return [(torch.randn(shape.n, shape.dim, device=device) + shift).to(shape.dtype) for shift in (0, 0.25)]
 
 
 def _overhead(shape: Shape, device: torch.device) -> Case:
@@ -24,13 +20,20 @@ def _overhead(shape: Shape, device: torch.device) -> Case:
     sketch = partial(fk.sketch, omega=features.omega, scale=features.scale)
     entries = [
         Entry("two sketches", lambda: lambda x, y: sketch(x) - sketch(y), facts=our_facts(device, shape)),
-        Entry("RFMMDLoss", lambda: fk.RFMMDLoss(num_frequencies=shape.num_frequencies), facts=our_facts(device, shape)),
+        Entry(
+            "RFMMDLoss",
+            lambda: fk.RFMMDLoss(num_frequencies=shape.num_frequencies).eval(),
+            facts=our_facts(device, shape),
+        ),
     ]
-    return Case("loss", samples(shape, device), entries, shape.facts())
+    return Case("loss", Request(device).samples(shape), entries, shape.facts())
 
 
 def _classes(shape: Shape, device: torch.device) -> Case:
-    x, omega = samples(shape, device)[0], torch.randn(shape.num_frequencies, shape.dim, device=device).bfloat16()
+    x, omega = (
+        Request(device).samples(shape)[0],
+        torch.randn(shape.num_frequencies, shape.dim, device=device).bfloat16(),
+    )
     classes = torch.nn.functional.one_hot(torch.arange(shape.n, device=device) % 10) / shape.n
     sketch = partial(fk.sketch, omega=omega, scale=shape.dim**-0.5)
     facts = our_facts(device, replace(shape, groups=10)) | {"groups": 10}
@@ -46,8 +49,9 @@ def loss_cases(shapes: Sequence[Shape], device: torch.device) -> Iterator[Case]:
     yield from (_classes(shape, device) for shape in shapes if shape.dim == 256)
 
 
-def memory_case(device: torch.device) -> Case:
-    return replace(sketch_case(Shape(2**21, 16), device, ()), name="memory", truth=None, passes=Case.passes)
+def memory_cases(request: Request) -> Iterator[Case]:
+    for shape in request.shapes([Shape(2**21, 16)]):
+        yield replace(sketch_case(shape, request.device, ()), name="memory", truth=None, passes=Case.passes)
 
 
 @contextmanager
@@ -60,7 +64,8 @@ def _threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def scaling_cases(device: torch.device) -> Iterator[Case]:
+def scaling_cases(request: Request) -> Iterator[Case]:
+    device = request.device
     for n in (10**5, 10**6, 10**7):
         yield replace(sketch_case(Shape(n, 16), device, ()), name="rows", truth=None, passes=Case.passes)
     if device.type == "cpu":
@@ -91,23 +96,23 @@ def _geomloss(backend: str, sigma: float, rows: int) -> Callable[..., Tensor]:
     return lambda x, y: 2 * loss(x[:rows], y[:rows])
 
 
-def drop_in_cases(device: torch.device, patient: bool) -> Iterator[Case]:
+def drop_in_cases(request: Request) -> Iterator[Case]:
     shape = Shape(128, 2048)
-    entries = [Entry("compat.MMDLoss", fk.compat.MMDLoss), Entry("broadcast", lambda: _broadcast_mmd)]
-    yield Case("deepda", samples(shape, device), entries, shape.facts(), truth=_broadcast_mmd)
+    entries = request.chosen(
+        [Entry("compat.MMDLoss", fk.compat.MMDLoss)], [Entry("eager, broadcast", lambda: _broadcast_mmd)]
+    )
+    yield Case("deepda", request.samples(shape), entries, shape.facts(), truth=_broadcast_mmd)
 
     shape, sigma = Shape(8192, 64), 128**0.5
     exact = partial(fk.mmd, bandwidth=sigma)
-    # GeomLoss's third back end, "multiscale", takes at most three dimensions.
-    entries = [Entry("mmd", lambda: exact)]
-    # "online" is KeOps, which on a CPU takes minutes a call.
-    for backend, rows in (("tensorized", shape.n), ("online", shape.n if patient or device.type == "cuda" else 512)):
+    # GeomLoss's third back end, "multiscale", takes at most three dimensions. "online" is KeOps, which on a CPU takes
+    # minutes a call.
+    online_rows = shape.n if request.patient or request.device.type == "cuda" else 512
+    peers = []
+    for backend, rows in (("tensorized", shape.n), ("online", online_rows)):
         build = partial(_geomloss, backend, sigma, rows)
-        entries.append(
+        peers.append(
             Entry(f"geomloss {backend}", build, same_result=rows == shape.n, capturable=False, facts={"n": rows})
         )
-    yield Case("geomloss", samples(shape, device), entries, shape.facts(), truth=exact)
-
-    shape = Shape(32_768, 64)
-    entries = [Entry("RFMMDLoss", fk.RFMMDLoss, facts=our_facts(device, shape)), Entry("mmd", lambda: fk.mmd)]
-    yield Case("exact", samples(shape, device), entries, shape.facts(), truth=lambda x, y: fk.mmd(x.float(), y.float()))
+    entries = request.chosen([Entry("mmd", lambda: exact)], peers)
+    yield Case("geomloss", request.samples(shape), entries, shape.facts(), truth=exact)

@@ -181,7 +181,7 @@ def measure(case: Case, seconds: float) -> Iterator[Row]:
                     calls[index], row["status"] = _prepare(case, entry, direction, truth, row), "ok"
             except Exception as error:  # A peer may fail in any way; the others still count.
                 row["status"] = _label(error)
-        for turn in range(200):
+        for turn in range(2000):
             for index, call in calls.items():
                 if turn < 3 or sum(times[index]) < 1e3 * seconds:
                     times[index].append(wall_ms(call, device))

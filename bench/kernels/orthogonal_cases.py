@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 import fedrf_kernels as fk
+from fedrf_kernels._features.orthogonal import transform_layout
 from fedrf_kernels._sketch import hadamard
 
 from .measure import BOTH, Case, Entry, wall_ms
+from .request import Request
 from .sketch_cases import Shape, our_facts, plain_sketch
 
 SIZES = [(49_152, 64, 1024), (24_576, 256, 1024), (12_288, 768, 1024), (6_144, 2048, 2048)]
@@ -50,23 +52,25 @@ def _copy_ms(x: Tensor, direction: str) -> float:
     return statistics.median(wall_ms(partial(out.copy_, x), x.device) for _ in range(9))
 
 
-def _case(shape: Shape, device: torch.device, ragged: bool) -> Case:
+def _case(request: Request, shape: Shape, ragged: bool) -> Case:
+    device = request.device
     torch.manual_seed(0)
     torch.compiler.reset()
     x, options = torch.randn(shape.n, shape.dim, device=device), {"num_frequencies": shape.num_frequencies}
     features = fk.RandomFeatures(shape.dim, bandwidth=shape.dim**0.5, sampling="orthogonal", **options).to(device)  # type: ignore[arg-type]
     plain: dict[str, Any] = {"scale": features.scale, "omega": features.omega.float(), "weights": None}
-    entries = [
-        Entry("fedrf", lambda: features.sketch, facts=our_facts(device, shape)),
-        Entry("compile", lambda: partial(torch.compile(plain_sketch, dynamic=False), **plain)),
-        Entry("compile, factored", partial(_factored, features, device)),
-        Entry("fedrf, dense", lambda: partial(fk.sketch, omega=features.omega, scale=features.scale)),
-    ]
-    floor = partial(_copy_ms, x)
-    return Case(
-        "orthogonal", [x], entries[: 2 if ragged else 4], shape.facts(), features.sketch, (BOTH,), floor, "copy_share"
-    )
+    ours = [Entry("fedrf", lambda: features.sketch, facts=our_facts(device, shape))]
+    peers = [Entry("compile", lambda: partial(torch.compile(plain_sketch, dynamic=False), **plain))]
+    if not ragged:
+        ours.append(Entry("fedrf, dense", lambda: partial(fk.sketch, omega=features.omega, scale=features.scale)))
+        peers.append(Entry("eager", lambda: partial(plain_sketch, **plain)))
+    if not ragged and transform_layout(shape.num_frequencies, shape.dim):
+        peers.append(Entry("compile, factored", partial(_factored, features, device)))
+    entries, floor = request.chosen(ours, peers), partial(_copy_ms, x)
+    return Case("orthogonal", [x], entries, shape.facts(), features.sketch, (BOTH,), floor, "copy_share")
 
 
-def orthogonal_cases(device: torch.device) -> Iterator[Case]:
-    return (_case(Shape(*size), device, size in RAGGED) for size in SIZES + RAGGED)
+def orthogonal_cases(request: Request) -> Iterator[Case]:
+    yield from (_case(request, shape, ragged=False) for shape in request.shapes([Shape(*size) for size in SIZES]))
+    if not (request.n or request.dim or request.frequencies):
+        yield from (_case(request, Shape(*size), ragged=True) for size in RAGGED)

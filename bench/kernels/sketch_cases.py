@@ -20,7 +20,7 @@ STANDARD = {
     "cpu": [(98_304, 16, 1024), (49_152, 64, 1024), (24_576, 256, 1024), (6_144, 2048, 1024)],
     "cuda": [(2**20, 16, 1024), (2**20, 64, 1024), (2**18, 256, 1024), (2**17, 512, 2048), (2**16, 2048, 1024)],
 }
-PEERS = ("eager", "compile", "keops", "sklearn", "geomloss")
+PEERS = ("eager", "compile", "keops", "sklearn", "geomloss", "torchmetrics")
 GEOMLOSS_ROWS = 4096  # Its cost is quadratic, so it gets this many rows of x, in two halves.
 _KEOPS_CPU_ROWS, _KEOPS_CPU_DIM = 1024, 64  # On a CPU it takes many seconds a call at the standard sizes.
 
