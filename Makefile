@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+ANY_PYTHON := $(or $(wildcard $(BIN)/python),$(PYTHON))
 
-.PHONY: demo test test-slow lint bench gpu-check
+.PHONY: demo test test-slow lint bench gpu-check gpu-test
 
 demo: .venv/.train
 	$(BIN)/fedrf demo
@@ -22,9 +23,12 @@ lint: .venv/.dev
 bench: .venv/.bench
 	$(BIN)/python -m bench $(ARGS)
 
-# It installs nothing, so that it runs wherever torch, triton and numpy are.
+# These two install nothing, so that they run wherever torch, triton and numpy are; the second also needs pytest.
 gpu-check:
-	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m bench.kernels.gpu_check $(ARGS)
+	$(ANY_PYTHON) -m bench.kernels.gpu_check $(ARGS)
+
+gpu-test:
+	$(ANY_PYTHON) -m pytest tests/kernels/gpu tests/kernels/sketch tests/kernels/losses -k triton -m 'not slow' $(ARGS)
 
 # One stamp for each extra in pyproject.toml.
 .venv/.train .venv/.dev .venv/.bench: .venv/.%: pyproject.toml setup.py

@@ -74,13 +74,15 @@ struct LossFunction : torch::autograd::Function<LossFunction> {
     variable_list saved = context->get_saved_variables(), inputs(kNumInputs), gradients(kKey);
     const int64_t present = context->saved_data["present"].toInt();
     for (int index = 0, next = 0; index < kNumSaved; ++index) {
-      if (present >> index & 1) (index < kNumInputs ? inputs[index] : gradients[index - kNumInputs]) = std::move(saved[next++]);
+      if (present >> index & 1)
+        (index < kNumInputs ? inputs[index] : gradients[index - kNumInputs]) = std::move(saved[next++]);
     }
     const bool differentiable = at::GradMode::is_enabled();
     if (differentiable) make_differentiable(inputs, context->saved_data["options"], gradients);
 
     // Unless the graph is kept for another pass, nothing else will read the gradients, and they are scaled in place.
-    const bool in_place = !differentiable && !torch::autograd::get_current_graph_task_keep_graph() && is_plain(upstream);
+    const bool in_place =
+        !differentiable && !torch::autograd::get_current_graph_task_keep_graph() && is_plain(upstream);
     const bool is_one = in_place && upstream.is_cpu() && upstream.dim() == 0 && *upstream.const_data_ptr<float>() == 1;
     variable_list results;
     for (int input = 0; input < kKey; ++input) {

@@ -15,6 +15,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,6 +29,7 @@ NAME = "fedrf_native"
 _PACKAGE = Path(__file__).resolve().parent
 # A wheel holds the sources inside the package; a checkout holds them beside it.
 SOURCES = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
+_DAY = 24 * 3600
 INSTRUCTION_SETS = {"AVX512": ["-mavx512f", "-mavx512dq", "-mavx2", "-mfma"], "AVX2": ["-mavx2", "-mfma"]}
 
 
@@ -59,12 +61,16 @@ def cache_folder() -> Path:
 
 
 def _cached_path() -> Path:
+    return cache_folder() / "kernels" / prebuilt_name()
+
+
+def _compiler_identity() -> str:
     compiler = os.environ.get("CXX", "c++")
     try:
         version = subprocess.run([*shlex.split(compiler), "--version"], capture_output=True, check=True).stdout
     except (OSError, subprocess.CalledProcessError) as error:
         raise RuntimeError(f"no C++ compiler runs as {compiler!r}; install one, or name one in CXX") from error
-    return cache_folder() / "kernels" / f"{_digest(compiler, version)}-{prebuilt_name()}"
+    return _digest(compiler, version)
 
 
 @contextmanager
@@ -118,6 +124,21 @@ def _import(path: Path) -> ModuleType:
     return module
 
 
+def _build_unless_it_failed(path: Path) -> ModuleType:
+    """A failure is remembered for a day, or each process of a job would spend a minute on repeating it."""
+    failure = path.with_suffix(f".{_compiler_identity()}.failed")
+    if failure.exists() and time.time() - failure.stat().st_mtime < _DAY:
+        raise RuntimeError(f"{failure.read_text(encoding='utf-8')} (to build again today, delete {failure})")
+    for abandoned in path.parent.glob(f"{path.stem}.build-*"):
+        shutil.rmtree(abandoned, ignore_errors=True)
+    print("fedrf: building the C++ extension, once; this takes a minute or two.", file=sys.stderr)
+    try:
+        return build(path)
+    except RuntimeError as error:
+        failure.write_text(_cause(error), encoding="utf-8")
+        raise
+
+
 def _find_or_build() -> tuple[ModuleType, Path]:
     from filelock import FileLock
 
@@ -129,17 +150,14 @@ def _find_or_build() -> tuple[ModuleType, Path]:
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):  # The system releases it when its holder dies.
             if not path.exists():
-                for abandoned in path.parent.glob(f"{path.stem}.build-*"):
-                    shutil.rmtree(abandoned, ignore_errors=True)
-                print("fedrf: building the C++ extension, once; this takes about a minute.", file=sys.stderr)
-                return build(path), path
+                return _build_unless_it_failed(path), path
     return _import(path), path
 
 
 def _cause(error: Exception) -> str:
     """The compiler's first complaint, out of a whole build log."""
     lines = str(error).strip().splitlines() or [repr(error)]
-    return next((line for line in lines if "error:" in line), lines[0])[:500]
+    return next((line for line in lines if "error:" in line), lines[0])[:800]
 
 
 @functools.cache

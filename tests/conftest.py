@@ -4,12 +4,9 @@ import os
 import pytest
 import torch
 
-from tests import interpreter
-
 # A T4 or an AMD card takes the reference, so the Triton kernels are interpreted there too. Triton reads this on import.
 if not torch.cuda.is_available() or torch.version.hip or torch.cuda.get_device_capability() < (8, 0):
     os.environ.setdefault("TRITON_INTERPRET", "1")
-    interpreter.speed_up()
 
 # Parallel workers share the cores already.
 if "PYTEST_XDIST_WORKER" in os.environ:

@@ -6,6 +6,7 @@ their own: put them into a file named ``simulated_*.py``, use the ``card`` fixtu
 """
 
 import functools
+import os
 import subprocess
 import sys
 import traceback
@@ -159,5 +160,7 @@ def card():
 
 def run_isolated(path, *options):
     command = [sys.executable, "-m", "pytest", "-q", "-p", "tests.simulated_device", str(path), *options]
-    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    # Its tensors lie in the host's memory, so a real card must not get its kernels.
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
+    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr

@@ -3,35 +3,29 @@
     python -m bench.kernels.compiled [--arch 80 86 89 90 100 120] [--all]
 
 The package's own launch code runs on CPU tensors, with each launch turned into a compilation, so these are the
-binaries that a card would get. It fails if one does not fit the card's shared or tensor memory, lacks tensor-core
-instructions, reads an accumulator too early, has atomics, or is compiled anew for another batch size.
+binaries that a card would get. It fails if one does not fit the card's shared or tensor memory, spills registers,
+lacks tensor-core instructions, races with an unfinished product, has atomics, or is compiled anew for another batch size.
 """
 
 import argparse
 import re
-import subprocess
 import sys
-import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 
-from fedrf_kernels._runtime import backends, proofs
-from fedrf_kernels._triton import configs, launch
+from fedrf_kernels._runtime import proofs
 
+from .absent import CARDS, KIB, AbsentCard, absent_card
+from .machine_code import Instruction, instructions, overwritten_operands, registers_and_spills
 from .variants import Variant, variants
 
-KIB = 2**10
-CARDS = {
-    arch: configs.Card(shared * KIB, arch == 100)
-    for arch, shared in {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}.items()
-}
 _TENSOR_MEMORY_COLUMNS = 512
-_MULTIPLYING = ("sketch_kernel", "fused_kernel", "slopes_kernel", "weights_kernel", "form_kernel")
+_FREQUENCIES = 2048  # Enough for sums in several parts.
+_MULTIPLYING = [f"{name}_kernel" for name in ("sketch", "fused", "slopes", "product", "weights", "pairs", "pulls")]
+_SINES = ("MUFU.SIN", "MUFU.COS")
 
 
 class Launch(NamedTuple):
@@ -39,46 +33,28 @@ class Launch(NamedTuple):
     args: tuple[Any, ...]
     options: dict[str, Any]
 
+    def named(self) -> dict[str, Any]:
+        return dict(zip(self.kernel.arg_names, self.args, strict=False)) | self.options
+
     def configuration(self) -> tuple[object, ...]:
-        """Its tiles and the planes that they hold."""
-        named = dict(zip(self.kernel.arg_names, self.args, strict=False))
-        kinds = [named.get(name) for name in ("X_SPLIT", "OMEGA_SPLIT", "KERNEL", "UNBIASED")]
-        whole_rows = named.get("WIDTH") if self.kernel.__name__ == "fused_kernel" else None
+        """Its tiles and the planes that they hold; or for a kernel of a loss, all that it is compiled for."""
+        named = self.named()
+        if "X_SPLIT" not in named:
+            return self.kernel.__name__, self.compile().hash
+        whole_rows = named["WIDTH"] if self.kernel.__name__ == "fused_kernel" else None
         tiles = [value for name, value in self.options.items() if name != "DIM"]
-        return self.kernel.__name__, *tiles, *kinds, whole_rows
+        return self.kernel.__name__, *tiles, named["X_SPLIT"], named["OMEGA_SPLIT"], whole_rows
 
     def compile(self) -> Any:
         return self.kernel.warmup(*self.args, grid=(1,), **self.options)
 
 
-class AbsentCard:
-    """As much of a Triton driver as compiling needs."""
-
-    def __init__(self, arch: int) -> None:
-        self.arch = arch
-
-    def get_current_target(self) -> GPUTarget:
-        return GPUTarget("cuda", self.arch, 32)
-
-    def get_current_device(self) -> int:
-        return self.arch  # Triton keeps one cache for each device.
-
-    def get_current_stream(self, device: int) -> int:
-        return 0
-
-
 def launches(variant: Variant, rows: int, arch: int) -> list[Launch]:
     seen: list[Launch] = []
-    inputs = variant.inputs(rows, 128, "cpu")
-    with (
-        mock.patch.object(
-            launch, "run", lambda kernel, _, *args, **options: seen.append(Launch(kernel, args, options))
-        ),
-        mock.patch.object(configs, "card", return_value=CARDS[arch]),
-        mock.patch.object(backends, "_interpreting", return_value=True),
-        proofs.unguarded(),
-    ):
-        variant.value(inputs, "triton").sum().backward()
+    inputs = variant.inputs(rows, _FREQUENCIES, "cpu")
+    with absent_card(arch, lambda kernel, _, *args, **options: seen.append(Launch(kernel, args, options))):
+        with proofs.unguarded():
+            variant.value(inputs, "triton").sum().backward()
     return seen
 
 
@@ -98,16 +74,18 @@ def reads_too_early(ttgir: str) -> bool:
     return False
 
 
-def _inspect(binary: Any) -> tuple[int, int, str]:
-    """Registers per thread, bytes spilled to the stack, and the tensor-core instruction in use."""
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(binary.asm["cubin"])
-        file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
-        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    registers, stack = re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0]
-    matrix = next((name for name in ("tcgen05.mma", "wgmma", "mma.sync") if name in binary.asm["ptx"]), "none")
-    return int(registers), int(stack), matrix
+def _faults(each: Launch, binary: Any, arch: int, code: list[Instruction], spilled: int) -> Iterator[str]:
+    name, ptx = each.kernel.__name__, binary.asm["ptx"]
+    found = {
+        "does not fit shared memory": binary.metadata.shared > CARDS[arch].shared_memory,
+        "does not fit tensor memory": (getattr(binary.metadata, "tmem_size", 0) or 0) > _TENSOR_MEMORY_COLUMNS,
+        "spills registers": spilled > 0,
+        "reads an accumulator too early": reads_too_early(binary.asm["ttgir"]),
+        "overwrites an operand of an unfinished product": arch == 90 and overwritten_operands(code),
+        "does not use tensor cores": name in _MULTIPLYING and not each.named().get("DIRECT") and "mma" not in ptx,
+        "uses atomics": re.search(r"\b(atom|red)\.", ptx),
+    }
+    return (fault for fault, holds in found.items() if holds)
 
 
 def check(arch: int, chosen: Iterable[Variant], everything: bool = False) -> list[str]:
@@ -127,20 +105,17 @@ def check(arch: int, chosen: Iterable[Variant], everything: bool = False) -> lis
             if binary.hash in done:
                 continue
             done.add(binary.hash)
-            registers, spilled, matrix = _inspect(binary)
-            shared, columns = binary.metadata.shared, getattr(binary.metadata, "tmem_size", 0) or 0
-            row = f"sm_{arch} {name:<18} {variant!s:<64} {'x'.join(map(str, list(each.options.values())[:5])):<18}"
-            print(row, f"shared {shared // KIB:>3} KiB, {registers:>3} registers, {spilled:>4} B spilled, {matrix}")
+            registers, spilled = registers_and_spills(binary.asm["cubin"])
+            code = instructions(binary.asm["cubin"])
+            # Sines and conversions share one unit, which bounds the kernels at small widths.
+            sines, conversions = (sum(one.name.startswith(kind) for one in code) for kind in (_SINES, "F2F."))
+            row = f"sm_{arch} {name:<18} {variant!s:<72}"
+            resources = f"shared {binary.metadata.shared // KIB:>3} KiB, {registers:>3} registers"
+            print(row, f"{resources}, {spilled} B spilled, {sines} sines, {conversions} conversions")
+            faults += [f"{row} {fault}" for fault in _faults(each, binary, arch, code, spilled)]
             alike = (other.compile().hash for other in other_size if other.kernel is each.kernel)
-            found = {
-                "does not fit shared memory": shared > CARDS[arch].shared_memory,
-                "does not fit tensor memory": columns > _TENSOR_MEMORY_COLUMNS,
-                "reads an accumulator too early": reads_too_early(binary.asm["ttgir"]),
-                "does not use tensor cores": matrix == "none" and name in _MULTIPLYING,
-                "uses atomics": re.search(r"\b(atom|red)\.", binary.asm["ptx"]),
-                "is compiled anew for another batch size": name != "split_kernel" and binary.hash not in alike,
-            }
-            faults += [f"{row} {fault}" for fault, holds in found.items() if holds]
+            if name != "split_kernel" and binary.hash not in alike:
+                faults.append(f"{row} is compiled anew for another batch size")
     return faults
 
 

@@ -2,157 +2,94 @@
 
 It needs torch, triton, numpy and a compiler. The checks that matter most come first, and the file is rewritten after
 each, so a run that is cut short still tells something. Without a GPU, --short tries the script in Triton's interpreter.
+The exit status is 1 if a check failed, and 2 if any had no time.
 """
 
 import argparse
+import itertools
 import json
 import multiprocessing
 import os
 import re
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 import fedrf_kernels as fk
 from fedrf_kernels._runtime import proofs
 from fedrf_kernels._runtime.files import replacing
 
-from . import machine
-from .measure import BOTH, measure
-from .sketch_cases import STANDARD, Shape, sketch_case
-from .variants import BF16, FP32, LossVariant, SketchVariant, Variant, value_and_gradients, variants
+from . import gpu_checks, machine
+from .gpu_checks import Result
+from .sketch_cases import STANDARD, Shape
+from .variants import BF16, FP32, LossVariant, SketchVariant, Variant, variants
 
-Result = dict[str, Any]
+_LOSS_SHAPES = [Shape(n, dim) for dim in (256, 2048) for n in (32, 256, 2048, 16_384)]
 Check = tuple[str, Callable[[], Result]]
 
 
-def _error(actual: list[Tensor], expected: list[Tensor]) -> float:
-    return float(torch.stack([(a - b).norm() / b.norm() for a, b in zip(actual, expected, strict=True)]).max())
+class Stage(NamedTuple):
+    name: str
+    until: float
+    """The share of the time by which it must end, so that the later stages get theirs."""
+    checks: list[Check]
+    alone: bool = False
+    """Whether its checks need the card to themselves."""
 
 
-def _against_float64(variant: Variant, rows: int, count: int, device: str) -> Result:
-    inputs = variant.inputs(rows, count, device)
-    wide = [
-        t.detach().double().requires_grad_(t.requires_grad) if t is not None and t.is_floating_point() else t
-        for t in inputs
-    ]
-    error = _error(value_and_gradients(variant, inputs, "triton"), value_and_gradients(variant, wide, "reference"))
-    return {"passed": error <= variant.bound, "error": f"{error:.1e}"}
-
-
-def _equal_bits(variant: Variant, rows: int, count: int, device: str, runs: int) -> Result:
-    run = partial(value_and_gradients, variant, variant.inputs(rows, count, device), "triton")
-    first = run()
-    differing = sum(not all(map(torch.equal, first, run())) for _ in range(runs))
-    return {"passed": not differing, "differing": f"{differing} of {runs}"}
-
-
-def _captured(name: str, rows: int) -> Result:
-    """A replayed graph must follow its inputs, ``resample()`` and LMMD's schedule, as an eager twin does."""
-    makers: dict[str, Callable[[], Any]] = {
-        "RFMMDLoss": partial(fk.RFMMDLoss, sampling="orthogonal"),
-        "mmd": lambda: fk.mmd,
-        "LMMDLoss": partial(fk.compat.LMMDLoss, 4, max_iter=10),
-    }
-    x, y = torch.randn(2, rows, 300, device="cuda").unbind()
-    labels = [torch.arange(rows, device="cuda") % 4, y[:, :4].softmax(1)] * (name == "LMMDLoss")
-    ours, twin, side, graph = makers[name](), makers[name](), torch.cuda.Stream(), torch.cuda.CUDAGraph()
-
-    def step(loss: Any) -> list[Tensor]:
-        leaf = x.detach().requires_grad_()
-        value = loss(leaf, y, *labels).sum()
-        return [value.detach(), torch.autograd.grad(value, leaf)[0]]
-
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        step(ours), step(twin)
-    torch.cuda.synchronize()
-    with torch.cuda.graph(graph):
-        results = step(ours)
-    for _ in range(3):
-        y.add_(0.1)
-        for loss in (ours, twin) if name == "RFMMDLoss" else ():
-            loss.resample()
-        graph.replay()
-        error = _error(results, step(twin))
-    return {"passed": error < 1e-4, "error": f"{error:.1e}"}
-
-
-def _training(device: str, steps: int) -> Result:
-    """As a user's program runs it: each configuration proves itself first, and a failed proof is an error here."""
-
-    def curve(backend: str) -> Tensor:
-        torch.manual_seed(0)
-        model, (noise, goal) = torch.nn.Linear(8, 8).to(device), torch.randn(2, 50, 8).to(device)
-        omega, optimizer, losses = torch.randn(32, 8).to(device), torch.optim.SGD(model.parameters(), 0.5), []
-        sketch = partial(fk.sketch, omega=omega, scale=0.3, backend=backend)
-        for _ in range(steps):
-            made = model(noise)
-            loss = fk.mmd(made, goal + 1, backend=backend) + (sketch(made) - sketch(goal + 1)).square().sum()
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            losses.append(loss.detach())
-        return torch.stack(losses)
-
-    ours = curve("triton")
-    error, failed = _error([ours], [curve("reference")]), proofs.has_failed()
-    passed = error < 1e-3 and bool(ours[-1] < ours[0]) and not failed
-    return {"passed": passed, "error": f"{error:.1e}", "proofs": proofs.summary(ours.device)}
-
-
-def _speed(shape: Shape, device: str) -> Result:
-    case = sketch_case(shape, torch.device(device), ("compile",) if device == "cuda" else (), "triton")
-    case.passes, case.floor_ms = (BOTH,), None
-    ours, *peers = measure(case, 0.1 * (device == "cuda"))
-    times = {
-        f"{row['entry']} ms": float(f"{row.get('device_ms', row['wall_ms']):.3g}")
-        for row in (ours, *peers)
-        if row["status"] == "ok"
-    }
-    ratios = {f"over {row['entry']}": round(row["device_ratio"], 2) for row in peers if "device_ratio" in row}
-    return {"passed": ours["status"] == "ok", "status": ours["status"], **times, **ratios}
-
-
-def _stages(device: str, short: bool) -> Iterator[tuple[str, bool, list[Check]]]:
-    """Each stage's name, whether its checks may share the card, and its checks."""
+def _stages(device: str, short: bool) -> Iterator[Stage]:
     sizes = (131, 40, device) if short else (40_003, 1000, device)
     few: list[Variant] = [SketchVariant(13, FP32), SketchVariant(100, BF16, groups=3), LossVariant(13, None)]
     chosen = few if short else list(variants())
-    yield "float64", True, [(str(each), partial(_against_float64, each, *sizes)) for each in chosen]
-    yield "equal bits", True, [(str(each), partial(_equal_bits, each, *sizes, 1 if short else 200)) for each in chosen]
     phases = [SketchVariant(dim, FP32, phase=phase) for dim in (13, 600)[: 2 - short] for phase in (30.0, 3e3, 1e5)]
-    yield "large phases", True, [(str(each), partial(_against_float64, each, *sizes)) for each in phases]
-    graphs = [(name, rows) for name in ("RFMMDLoss", "mmd", "LMMDLoss") for rows in (100, 1500) if device == "cuda"]
-    yield "graph capture", True, [(f"{name}, {rows} rows", partial(_captured, name, rows)) for name, rows in graphs]
-    yield "training", False, [("beside the reference", partial(_training, device, 3 if short else 100))]
-    shapes = [Shape(*size, dtype) for size in STANDARD["cuda"] for dtype in (BF16, FP32)]
-    yield (
-        "speed",
-        False,
-        [
-            (", ".join(map(str, list(shape.facts().values())[:4])), partial(_speed, shape, device))
-            for shape in ([Shape(70, 3, 20)] if short else shapes)
-        ],
+    yield Stage(
+        "float64", 0.4, [(str(each), partial(gpu_checks.against_float64, each, *sizes)) for each in chosen + phases]
     )
+    equal_bits = partial(gpu_checks.equal_bits, runs=1 if short else 200)
+    yield Stage("equal bits", 0.55, [(str(each), partial(equal_bits, each, *sizes)) for each in chosen])
+
+    checks: list[Check] = []
+    for method, fixed in itertools.product(("landmarks", "exact", "random"), (False, True)):
+        name = f"{method}, against fixed rows" if fixed else method
+        checks.append((name, partial(gpu_checks.estimate, method, fixed, 600 if short else 8000, device)))
+    if device == "cuda":
+        for name, rows in itertools.product(("RFMMDLoss", "mmd", "landmarks", "LMMDLoss"), (100, 1500)):
+            checks.append((f"CUDA graph of {name}, {rows} rows", partial(gpu_checks.captured, name, rows)))
+    checks.append(("training beside the reference", partial(gpu_checks.training, device, 3 if short else 100)))
+    checks.append(("four rounds of fit", partial(gpu_checks.federation, device, 4)))
+    yield Stage("as users call", 0.7, checks)
+
+    losses = [(Shape(20, 3), "exact")] if short else itertools.product(_LOSS_SHAPES, ("auto", "random"))
+    checks = [
+        (f"{how}, {each.n} × {each.dim}", partial(gpu_checks.loss_speed, each, how, device)) for each, how in losses
+    ]
+    yield Stage("loss speed", 0.8, checks, alone=True)
+    shapes = [Shape(*size, dtype) for size in STANDARD["cuda"] for dtype in (BF16, FP32)]
+    checks = [
+        (", ".join(map(str, list(shape.facts().values())[:4])), partial(gpu_checks.sketch_speed, shape, device))
+        for shape in ([Shape(70, 3, 20)] if short else shapes)
+    ]
+    yield Stage("sketch speed", 1.0, checks, alone=True)
 
 
 def _attempt(job: tuple[str, Check]) -> tuple[str, Result]:
     stage, (name, check) = job
     torch.manual_seed(0)
     # Fresh tensors are then filled with NaN, so an element that no kernel writes shows.
-    torch._C._set_deterministic_algorithms(stage != "speed", warn_only=True)
+    torch.use_deterministic_algorithms("speed" not in stage, warn_only=True)
     try:
-        if stage == "training":
+        with proofs.unguarded() if stage in ("float64", "equal bits") else nullcontext(), warnings.catch_warnings():
+            warnings.filterwarnings("error", "fedrf: a Triton kernel")  # The fallback would pass, and hide the fault.
             return name, check()
-        with proofs.unguarded():
-            return name, check()
+    except ModuleNotFoundError as error:
+        return name, {"passed": None, "not installed:": error.name}
     except Exception as error:  # Whatever went wrong is the result.
         return name, {"passed": False, "raised": f"{type(error).__name__}: {' '.join(str(error).split())[-300:]}"}
 
@@ -195,7 +132,8 @@ def main(arguments: list[str] | None = None) -> None:
     workers = args.workers or max(1, min(12, os.cpu_count() or 1, gibibytes // 5))
     stages = list(_stages(device, args.short))
     report["stages"] = {
-        name: {"passed": 0, "failed": 0, "not run": len(checks), "checks": {}} for name, _, checks in stages
+        stage.name: {"passed": 0, "failed": 0, "skipped": 0, "not run": len(stage.checks), "checks": {}}
+        for stage in stages
     }
 
     def write() -> None:
@@ -206,17 +144,17 @@ def main(arguments: list[str] | None = None) -> None:
 
     out.parent.mkdir(parents=True, exist_ok=True)
     write()
-    for stage, shared, checks in stages:
+    for stage, until, checks, alone in stages:
         jobs, summary = [(stage, check) for check in checks], report["stages"][stage]
-        for name, result in _outcomes(jobs, workers if shared and jobs else 1, start + args.seconds):
-            outcome = "passed" if result.pop("passed") else "failed"
+        for name, result in _outcomes(jobs, 1 if alone else workers, start + until * args.seconds):
+            outcome = {True: "passed", False: "failed", None: "skipped"}[result.pop("passed")]
             summary[outcome], summary["not run"] = summary[outcome] + 1, summary["not run"] - 1
             summary["checks"][name] = ", ".join([outcome, *(f"{key} {value}" for key, value in result.items())])
             print(f"{stage:<14}{name:<66}{summary['checks'][name]}", flush=True)
             write()
     failed, left = (sum(stage[key] for stage in report["stages"].values()) for key in ("failed", "not run"))
     print(f"Wrote {out}: {failed} checks failed, and {left} had no time.")
-    sys.exit(1 if failed else 0)
+    sys.exit(1 if failed else 2 if left else 0)
 
 
 if __name__ == "__main__":

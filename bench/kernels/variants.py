@@ -8,15 +8,17 @@ import torch
 from torch import Tensor
 
 import fedrf_kernels as fk
-from fedrf_kernels._features.frequencies import Draw
+from fedrf_kernels._features.frequencies import Draw, Recipe, draw_anew
 from fedrf_kernels._features.kernels import KERNELS
-from fedrf_kernels._losses.composed import composed_loss
-from fedrf_kernels._losses.evaluation import evaluate
-from fedrf_kernels._losses.pair import make_batch
-from fedrf_kernels._losses.settings import Settings
+from fedrf_kernels._losses.dispatch import solve
+from fedrf_kernels._losses.problem import Problem, Settings
+from fedrf_kernels._sketch import hadamard, proven
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 DIMS = (13, 32, 64, 100, 256, 600)  # One for each padded width that has tiles of its own.
+# "Soft labels" come with weights, learned bandwidths and the unbiased estimate.
+LOSS_OPTIONS = ("the median", "hard labels", "soft labels", "groups", "sets", "signed")
+_PLANNED = 256  # Frequencies of a transform.
 Inputs = Sequence[Tensor | None]
 
 
@@ -69,39 +71,76 @@ class LossVariant(NamedTuple):
     kernel: str | None
     """Of the exact loss; None for random features."""
     dtype: torch.dtype = FP32
-    options: bool = False
-    """Weights, both kinds of labels, learned bandwidths and the unbiased estimate; otherwise only the median."""
-    size: str = "few rows"
-    """Or "more rows", which the fused loss takes too, or "composed"."""
+    options: str = "the median"
+    """One of LOSS_OPTIONS."""
+    few_rows: bool = True
 
     def __str__(self) -> str:
         loss = f"exact {self.kernel}" if self.kernel else "random-feature"
-        return f"{loss} loss, dim {self.dim}, {_name(self.dtype)}, {self.size}{', all options' * self.options}"
+        return f"{loss} loss, dim {self.dim}, {_name(self.dtype)}, {self.options}{', few rows' * self.few_rows}"
 
     @property
     def bound(self) -> float:
         return 1e-4 if self.dtype == FP32 else torch.finfo(self.dtype).eps
 
     def inputs(self, rows: int, count: int, device: str) -> Inputs:
-        m, n = 40, {"few rows": 20 + rows % 150, "more rows": 260 + rows % 700, "composed": 60 + rows // 8}[self.size]
+        """Ω, the labels of x and y, x and y, their weights, and the bandwidths."""
+        n, m = 20 + rows % 150 if self.few_rows else 260 + rows // 8, 40
         x, y = torch.randn(n, self.dim), torch.randn(m, self.dim) + 0.5
         y[:3] = x[:3] + torch.tensor([0, 1e-3, 1e-2])[:, None]
-        moving = [x.to(self.dtype), y.to(self.dtype)]
-        if self.options:
-            moving += [torch.rand(n), torch.rand(m, 10), torch.tensor([0.4, 1]) * self.dim**0.5]
-        fixed = [torch.randn(count, self.dim).bfloat16(), torch.arange(n) % 10]
-        return [tensor.to(device) for tensor in fixed] + [tensor.to(device).requires_grad_() for tensor in moving]
+        if self.options == "sets":
+            x, y = torch.stack([x[:11], x[-11:]]), y.view(2, -1, self.dim)
+        classes, sigmas = torch.arange(n) % 10, torch.tensor([0.4, 1]) * self.dim**0.5
+        x_labels, y_labels, *others = {
+            "hard labels": (classes, torch.arange(m) % 10, torch.rand(n), None, None),
+            "soft labels": (classes, torch.rand(m, 10), torch.rand(n), torch.rand(m), sigmas),
+            "groups": (classes, None, None, None, None),
+            "signed": (None, None, torch.randn(n), torch.randn(m), None),
+        }.get(self.options, (None,) * 5)
+        moving = [x_labels, y_labels, x.to(self.dtype), None if self.options == "groups" else y.to(self.dtype), *others]
+        return [torch.randn(count, self.dim).bfloat16().to(device)] + [
+            None if each is None else each.to(device).requires_grad_(each.is_floating_point()) for each in moving
+        ]
 
     def value(self, inputs: Inputs, backend: str) -> Tensor:
-        omega, labels, x, y, *options = (tensor for tensor in inputs if tensor is not None)
+        omega, x_labels, y_labels, x, y, x_weights, y_weights, sigmas = inputs
+        assert omega is not None
+        assert x is not None
         draw = None if self.kernel else Draw(omega, torch.ones(len(omega), device=x.device))
-        batch = make_batch(x, y, options[0], None, labels, options[1]) if options else make_batch(x, y)
-        settings = Settings(self.kernel or "gaussian", self.options, draw, backend=backend)
-        compute = composed_loss if self.size == "composed" else evaluate
-        return compute(batch, options[2] if options else "median", settings)[0]
+        mix = self.options if self.options in ("groups", "signed") else "sides"
+        y = x.new_empty((0, self.dim)) if y is None else y
+        problem = Problem(x, y, x_weights, y_weights, x_labels, y_labels, 1 if x_labels is None else 10, mix)
+        estimator, unbiased = "exact" if self.kernel else "random", self.options == "soft labels"
+        settings = Settings(self.kernel or "gaussian", unbiased, estimator, draw, backend=backend)
+        fixed = "median" if self.options in ("the median", "sets") else (0.7 * self.dim**0.5, 2 * self.dim**0.5)
+        return solve(problem, fixed if sigmas is None else sigmas, settings)[0]
 
 
-Variant = SketchVariant | LossVariant
+class FrequencyVariant(NamedTuple):
+    """A sketch with orthogonal frequencies, which a card expands for itself."""
+
+    dim: int
+
+    def __str__(self) -> str:
+        return f"orthogonal frequencies, dim {self.dim}"
+
+    @property
+    def bound(self) -> float:
+        return 2e-5
+
+    def inputs(self, rows: int, count: int, device: str) -> Inputs:
+        return [torch.randn(rows % 200, self.dim).to(device).requires_grad_()]
+
+    def value(self, inputs: Inputs, backend: str) -> Tensor:
+        (x,) = inputs
+        assert x is not None
+        plan, tail = draw_anew(Recipe(_PLANNED, "gaussian", "orthogonal", 0), self.dim, torch.device("cpu"))
+        omega = (proven.expand if backend == "triton" else hadamard.expand)(plan, _PLANNED, self.dim, x.device)
+        assert omega is not None
+        return fk.sketch(x, omega, scale=tail.to(x.device) / self.dim**0.5, backend=backend)
+
+
+Variant = SketchVariant | LossVariant | FrequencyVariant
 
 
 def value_and_gradients(variant: Variant, inputs: Inputs, backend: str) -> list[Tensor]:
@@ -125,8 +164,14 @@ def variants() -> Iterator[Variant]:
         yield SketchVariant(dim, FP16)
         yield SketchVariant(dim, BF16, BF16, 1, all_gradients=True)
         yield SketchVariant(dim, FP32, FP32, 70, all_gradients=True)
-        yield from (LossVariant(dim, kernel, options=True, size="more rows") for kernel in (None, "gaussian"))
-    for kernel, dim in zip(KERNELS, itertools.cycle((64, 3, 100)), strict=False):
-        yield LossVariant(dim, kernel, options=True, size="composed")
+        for kernel in (None, "gaussian"):
+            yield LossVariant(dim, kernel, options="soft labels", few_rows=False)
+    for options, kernel in itertools.product(LOSS_OPTIONS[1:], (None, "gaussian")):
+        yield LossVariant(64, kernel, options=options)
+    distinct = (kernel for kernel in KERNELS if kernel != "linear")  # That one needs no kernel of ours.
+    for kernel, dim in zip(distinct, itertools.cycle((3, 64, 100)), strict=False):
+        yield LossVariant(dim, kernel, options="soft labels")
+    yield LossVariant(1100, "energy")
+    yield from (FrequencyVariant(dim) for dim in (40, 600))
     # The truncation in tensor cores' accumulators would show in these.
     yield from (SketchVariant(dim, FP32, more_frequencies=more) for dim, more in ((64, 8), (600, 8), (4099, 1)))

@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._runtime.backends import choose_backend
 from .._runtime.checks import check_count, check_seed
 from .._runtime.library import define
-from .._runtime.modes import capturing, constant_when_compiled, lasting_tensors, recomputing
+from .._runtime.modes import capturing, constant_when_compiled, lasting_tensors, recomputing, to_device
 from .._sketch.hadamard import expand
 from .kernels import KERNELS, parse_kernel
 from .orthogonal import draw_plan, draw_rotation, transform_layout
@@ -73,10 +74,19 @@ def draw_anew(recipe: Recipe, dim: int, device: torch.device) -> Draw:
     with lasting_tensors():
         omega = torch.from_numpy(values)
         if omega.is_floating_point():
-            omega = omega.float().bfloat16().to(device)
+            omega = to_device(omega.float().bfloat16(), device)
         elif device.type != "cpu":
-            omega = expand(omega, count, dim, device)
-        return Draw(omega, torch.from_numpy(tail(random, count) * lengths).float().to(device))
+            omega = _expand_on(device, omega, count, dim)
+        return Draw(omega, to_device(torch.from_numpy(tail(random, count) * lengths).float(), device))
+
+
+def _expand_on(device: torch.device, plan: Tensor, count: int, dim: int) -> Tensor:
+    if choose_backend("auto", device, torch.float32) == "triton":
+        from .._sketch import proven
+
+        if (omega := proven.expand(plan, count, dim, device)) is not None:
+            return omega
+    return expand(plan, count, dim, device)
 
 
 _recent_draw = functools.lru_cache(maxsize=8)(draw_anew)
@@ -210,7 +220,7 @@ class Frequencies:
                 self.store(dim, draw_anew(self.recipe, dim, device))
             else:
                 with lasting_tensors():
-                    self.store(dim, Draw(draw.omega.to(device), draw.tail.to(device)))
+                    self.store(dim, Draw(to_device(draw.omega, device), to_device(draw.tail, device)))
         self.in_cuda_graph |= capturing(device)
         return self.draws[dim]
 

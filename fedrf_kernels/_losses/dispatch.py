@@ -22,11 +22,11 @@ class Estimator(NamedTuple):
 
 
 TABLE = {
-    "exact": Estimator(tuple(KERNELS), fused_on=("cpp",), spans_ranks=False),
+    "exact": Estimator(tuple(KERNELS), fused_on=("cpp", "triton"), spans_ranks=False),
     "landmarks": Estimator(
         tuple(name for name, kernel in KERNELS.items() if not kernel.of_products), fused_on=("cpp",), spans_ranks=False
     ),
-    "random": Estimator(tuple(filter(has_random_features, KERNELS)), fused_on=("cpp",), spans_ranks=True),
+    "random": Estimator(tuple(filter(has_random_features, KERNELS)), fused_on=("cpp", "triton"), spans_ranks=True),
 }
 
 

@@ -7,72 +7,21 @@ composed loss.
 
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._extension import native
 from .._features.bandwidth import Given, as_vector
-from .._features.frequencies import Draw
-from .._features.kernels import NAMES
 from .._runtime.backends import has_native_autograd
 from .._runtime.finished import Tensors, curvature_of, gradient_needs, with_curvature, with_gradients
 from .._runtime.library import LIBRARY, define
 from .._runtime.modes import no_autocast, result_dtype, transforming, widest_dtype
-from .._runtime.scratch import kept_bytes, working_bytes
-from .composed import composed_loss
 from .groups import make_groups, make_mix
-from .problem import ESTIMATORS, MIXES, Problem, Settings
+from .packed import DIFFERENTIABLE, Inputs, Options, composed_results, pack
+from .problem import Problem, Settings
 
-_DIFFERENTIABLE = 7  # So many of the inputs, from the first on, may have a gradient.
 _ORDINARY = (Tensor, torch.nn.Parameter)  # A subclass may have no memory of its own.
-
-
-class Inputs(NamedTuple):
-    """A problem's tensors, in the order that the back ends take."""
-
-    x: Tensor
-    y: Tensor
-    x_weights: Tensor | None
-    y_weights: Tensor | None
-    x_labels: Tensor | None
-    y_labels: Tensor | None
-    sigmas: Tensor | None
-    """``(bands,)``, or ``(sets, bands)``. None stands for the median."""
-    key: Tensor | None
-    omega: Tensor | None
-    tail: Tensor | None
-    y_within: Tensor | None
-
-
-class Options(NamedTuple):
-    """The rest of a problem and its settings, as the integers that the back ends take."""
-
-    classes: int
-    kernel: int
-    estimator: int
-    mix: int
-    unbiased: int
-    scale_free: int
-    working_bytes: int
-    kept_bytes: int
-
-
-def pack(problem: Problem, sigmas: Tensor | None, settings: Settings, scale_free: bool) -> tuple[Inputs, Options]:
-    x, y, x_weights, y_weights, x_labels, y_labels, classes, mix, y_within = problem
-    omega, tail = settings.draw or (None, None)
-    inputs = Inputs(x, y, x_weights, y_weights, x_labels, y_labels, sigmas, settings.key, omega, tail, y_within)
-    kernel, estimator = NAMES.index(settings.kernel), ESTIMATORS.index(settings.estimator)
-    flags = (int(settings.unbiased), int(scale_free))
-    return inputs, Options(classes, kernel, estimator, MIXES.index(mix), *flags, working_bytes(), kept_bytes())
-
-
-def unpack(inputs: Inputs, options: Options, backend: str) -> tuple[Problem, Settings]:
-    problem = Problem(*inputs[:6], options.classes, MIXES[options.mix], inputs.y_within)  # type: ignore[arg-type, call-arg]
-    draw = None if inputs.omega is None or inputs.tail is None else Draw(inputs.omega, inputs.tail)
-    estimator = ESTIMATORS[options.estimator]
-    return problem, Settings(NAMES[options.kernel], bool(options.unbiased), estimator, draw, inputs.key, None, backend)
 
 
 def fused_loss(
@@ -96,13 +45,13 @@ def fused_loss(
     if eager and backend == "triton" and not hasattr(problem.x, "fake_mode") and has_native_autograd():
         from . import on_gpu
 
-        needs = gradient_needs(inputs[:_DIFFERENTIABLE])
+        needs = gradient_needs(inputs[:DIFFERENTIABLE])
         value, median, gradients = on_gpu.compute(inputs, numbers, options, needs, torch.float32)
         return native().attach_gradients(inputs, numbers, options, value, gradients), median
 
     if numbers:
         inputs = inputs._replace(sigmas=_as_sigmas(problem, numbers))
-    needs = gradient_needs(inputs[:_DIFFERENTIABLE])
+    needs = gradient_needs(inputs[:DIFFERENTIABLE])
     listed = list(options)
 
     def compute(*tensors: Tensor | None) -> Sequence[Tensor]:
@@ -123,28 +72,8 @@ def _name_the_fault(problem: Problem, settings: Settings) -> None:
     make_mix(batch, make_groups(batch).sums(batch), settings.unbiased)
 
 
-def composed_results(
-    inputs: Inputs, options: Options, needs: Sequence[bool], backend: str = "auto"
-) -> tuple[Tensor, Tensor, list[Tensor | None]]:
-    """What a fused back end returns, by the composed loss. The gradients are differentiable."""
-
-    def total(moving: dict[int, Tensor]) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        own = Inputs._make(moving.get(index, each) for index, each in enumerate(inputs))
-        problem, settings = unpack(own, options, backend)
-        value, median = composed_loss(problem, own.sigmas, settings, bool(options.scale_free))
-        return value.sum(), (value, median)
-
-    # Half precision is widened first, since only the scaled gradient may be rounded to it.
-    moving = {i: each.to(result_dtype(each.dtype)) for i, each in enumerate(inputs[: len(needs)]) if needs[i]}  # type: ignore[union-attr]
-    inputs = inputs._replace(x=inputs.x.to(result_dtype(inputs.x.dtype)), y=inputs.y.to(result_dtype(inputs.x.dtype)))
-    if not moving:
-        return *total({})[1], [None] * len(needs)
-    found, (value, median) = torch.func.grad(total, has_aux=True)(moving)
-    return value, median, [found.get(index) for index in range(len(needs))]
-
-
 def _curvature(options: Sequence[int], inputs: Tensors, cotangents: dict[int, Tensor]) -> dict[int, Tensor]:
-    needs = [index in cotangents for index in range(_DIFFERENTIABLE)]
+    needs = [index in cotangents for index in range(DIFFERENTIABLE)]
 
     def gradients(tensors: Tensors) -> Sequence[Tensor | None]:
         return composed_results(Inputs._make(tensors), Options._make(options), needs)[2]
@@ -171,13 +100,13 @@ def _run_operator(*arguments: Tensor | Sequence[int] | str | None) -> tuple[Tens
         else:
             from . import on_gpu
 
-            value, median, gradients = on_gpu.compute(inputs, (), options, needs, torch.float64)  # type: ignore[arg-type]
+            value, median, gradients = on_gpu.compute_apart(inputs, options, needs)  # type: ignore[arg-type]
     return value, *(median.new_empty(0) if each is None else each for each in gradients), median
 
 
 def _fake_operator(*arguments: Tensor) -> tuple[Tensor, ...]:
     x, needs = arguments[0], arguments[-2]
-    dtypes = [torch.float32] * (_DIFFERENTIABLE - 1) + [torch.float64]
+    dtypes = [torch.float32] * (DIFFERENTIABLE - 1) + [torch.float64]
     gradients = [
         x.new_empty(each.shape, dtype=dtype) if need else x.new_empty(0, dtype=torch.float32)
         for each, need, dtype in zip(arguments, needs, dtypes, strict=False)
@@ -187,7 +116,7 @@ def _fake_operator(*arguments: Tensor) -> tuple[Tensor, ...]:
 
 _operator = define(
     f"fused_loss(Tensor x, Tensor y, {', '.join(f'Tensor? {name}' for name in Inputs._fields[2:])},"
-    f" SymInt[] options, bool[] needs, str backend) -> ({', '.join(['Tensor'] * (_DIFFERENTIABLE + 2))})",
+    f" SymInt[] options, bool[] needs, str backend) -> ({', '.join(['Tensor'] * (DIFFERENTIABLE + 2))})",
     _run_operator,
     _fake_operator,
 )

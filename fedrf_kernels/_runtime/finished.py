@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from .modes import no_autocast, transforming
+from .modes import no_autocast, no_saved_tensors_hooks, transforming
 
 Tensors: TypeAlias = Sequence[Tensor | None]
 Curvature: TypeAlias = Callable[[Tensors, dict[int, Tensor]], dict[int, Tensor]]
@@ -102,7 +102,7 @@ class _Gradients(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
         inputs = ctx.saved_tensors
-        with no_autocast(inputs[0].device):
+        with no_autocast(inputs[0].device), no_saved_tensors_hooks():
             found = ctx.curvature(inputs, dict(zip(ctx.needed, cotangents, strict=True)))
         results = [found[index].to(each.dtype) if index in found else None for index, each in enumerate(inputs)]
         return None, None, *results, *[None] * len(ctx.needed)

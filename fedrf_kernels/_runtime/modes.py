@@ -64,6 +64,27 @@ def lasting_tensors() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def no_saved_tensors_hooks() -> Iterator[None]:
+    """``torch.func`` refuses to run under a checkpoint's hooks. They are not meant for a graph that ends in here."""
+    hooks = []
+    while top := torch._C._autograd._top_saved_tensors_default_hooks(True):
+        hooks.append(top)
+        torch._C._autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for pack, unpack in reversed(hooks):
+            torch._C._autograd._push_saved_tensors_default_hooks(pack, unpack)
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy from the CPU that does not wait for the device's earlier work. On CUDA that takes pinned memory."""
+    if device.type == "cuda" and tensor.is_cpu:
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=device.type not in ("cpu", "mps"))
+
+
 def result_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 

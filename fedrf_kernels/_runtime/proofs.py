@@ -8,6 +8,7 @@ import ctypes
 import functools
 import hashlib
 import json
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -21,11 +22,12 @@ from .._extension import cache_folder
 from .files import replacing
 from .modes import capturing, lasting_tensors, no_autocast
 
-FEWER_ROWS, MORE_ROWS = 131, 333  # Of a proof, on either side of the kernels' FEW_ROWS.
+FEWER_ROWS, MORE_ROWS = 131, 283  # Of a proof, on either side of the kernels' FEW_ROWS.
 _Result = TypeVar("_Result")
 _verdicts: dict[tuple[torch.device, tuple[object, ...]], bool] = {}
 _warned: set[torch.device] = set()
 _unguarded = False
+_thread = threading.local()
 
 
 class WrongResult(ArithmeticError):
@@ -71,6 +73,20 @@ def unguarded() -> Iterator[None]:
         _unguarded = before
 
 
+def proving() -> bool:
+    """Whether a proof is under way. Its few rows must then be divided so that every loop of a kernel repeats."""
+    return getattr(_thread, "proving", False)
+
+
+@contextmanager
+def _marked_as_proof() -> Iterator[None]:
+    before, _thread.proving = proving(), True
+    try:
+        yield
+    finally:
+        _thread.proving = before
+
+
 def guarded(
     device: torch.device, configuration: tuple[object, ...], prove: Callable[[], None], run: Callable[[], _Result]
 ) -> _Result | None:
@@ -79,15 +95,15 @@ def guarded(
         return run()
     key = device, configuration
     try:
-        if key not in _verdicts:
+        if (verdict := _verdicts.get(key)) is None:
             if _read(_record(*key)) != "passed":
                 if capturing(device):
                     return None  # A proof waits for the device. The graph gets the other path.
-                with lasting_tensors(), no_autocast(device), torch.no_grad():
+                with lasting_tensors(), no_autocast(device), torch.no_grad(), _marked_as_proof():
                     prove()
                 _write(*key, "passed")
-            _verdicts[key] = True
-        return run() if _verdicts[key] else None
+            verdict = _verdicts[key] = True
+        return run() if verdict else None
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # Triton's compiler and launcher raise errors of many kinds.

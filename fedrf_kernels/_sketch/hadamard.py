@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from .._runtime.library import define
-from .._runtime.modes import lasting_tensors, no_autocast, transforming
+from .._runtime.modes import lasting_tensors, no_autocast, to_device, transforming
 
 CHUNK = 256
 MEAN_SQUARE = (0.75**2 + 1) / 2  # Of the second stage's entries.
@@ -41,7 +41,7 @@ def _walsh(columns: Tensor, size: int, first: float = 1.0) -> Tensor:
 
 def _parts(plan: Tensor, count: int, device: torch.device) -> tuple[Tensor, ...]:
     slots = padded_count(count)
-    return plan[1:].to(device, non_blocking=True).split([len(plan) - 1 - 2 * slots, slots, slots])
+    return to_device(plan[1:], device).split([len(plan) - 1 - 2 * slots, slots, slots])
 
 
 def _apply(plan: Tensor, vector: Tensor, count: int) -> Tensor:

@@ -7,12 +7,14 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from .._runtime import proofs
+from .._runtime.modes import to_device
 from .._runtime.rows import clean_rows
-from .._triton import configs, sketch
-from . import reference
+from .._triton import configs, launch, sketch
+from . import hadamard, reference
 
 
 class Inputs(NamedTuple):
@@ -48,6 +50,20 @@ def backward(grad: Tensor, inputs: Inputs, phases: Tensor, needs: Sequence[bool]
     return proofs.guarded(phases.device, configuration, prove, lambda: sketch.backward(grad, *inputs, phases, needs))
 
 
+def expand(plan: Tensor, count: int, dim: int, device: torch.device) -> Tensor | None:
+    """A plan's Ω. Its proof takes the plan itself, and asks for equal bits: all sides must share their frequencies."""
+    sizes = (count, dim, len(plan) - 1 - 2 * hadamard.padded_count(count), int(plan[0]))
+
+    def run() -> Tensor:
+        return launch.expand(to_device(plan, device), *sizes)
+
+    def prove() -> None:
+        if not torch.equal(run().cpu(), hadamard.expand(plan, count, dim, plan.device)):
+            raise proofs.WrongResult("its frequencies differ from the reference's")
+
+    return proofs.guarded(device, ("frequencies", *sizes), prove, run)
+
+
 def _configuration(inputs: Inputs, phases: Tensor) -> tuple[object, ...]:
     """All that decides which binaries run."""
     x, omega, weights, _, center = inputs
@@ -64,7 +80,7 @@ def _small(inputs: Inputs, phases: Tensor) -> tuple[Inputs, Inputs, Tensor]:
     small = Inputs(
         samples.like(x, rows, dim) if x.is_contiguous() else samples.like(x, dim, rows).T,
         samples.like(omega),
-        None if weights is None else samples.like(weights, rows, min(weights.shape[1], 35)),
+        None if weights is None else samples.like(weights, rows, weights.shape[1] if weights.shape[1] <= 16 else 35),
         ((1 + samples.normal(count) / 8) / math.sqrt(dim)).to(x.device),
         None if center is None else samples.like(center),
     )

@@ -7,7 +7,7 @@ Then dx = (scale · slope) Ω, dΩ = (scale · slope)ᵀ x and dw = a·cos z + b
 import triton
 import triton.language as tl
 
-from .planes import dot_planes, inner_products, load_planes, narrow, split
+from .planes import LONGEST_SUM, dot_planes, inner_products, load_planes, long_product, narrow, to_planes
 from .trig import TURN, cos, sin
 
 
@@ -73,32 +73,36 @@ def fused_kernel(
     PRECISION: tl.constexpr,
     GROUPED: tl.constexpr,
     DIM: tl.constexpr,
+    LENGTH: tl.constexpr,
     FREQUENCIES: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
     """dx for narrow samples, which stay on chip with their gradient while the frequencies stream past.
 
     For one group ``grad`` holds (r, φ), with b·cos z − a·sin z = r·sin(φ − z): one sine per element.
+    A second accumulator would not fit the registers. So ``x_grad`` is (parts, rows, DIM), a part for each LENGTH
+    frequencies.
     """
+    part = tl.program_id(1)
     i = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     k = tl.arange(0, WIDTH)
     high, low = load_planes(x, x_plane, i, rows, k, WIDTH, X_SPLIT)
     total = tl.zeros([ROWS, WIDTH], tl.float32)
-    for start in range(0, N, FREQUENCIES):
-        j = start + tl.arange(0, FREQUENCIES)
+    for start in range(0, LENGTH, FREQUENCIES):
+        j = tl.multiple_of(part * LENGTH + start, 16) + tl.arange(0, FREQUENCIES)
         w, w_low = load_planes(omega, omega_plane, j, N, k, WIDTH, OMEGA_SPLIT)
         scales = tl.load(scale + j, j < N, 0.0)[None, :]
         product = tl.zeros([ROWS, FREQUENCIES], tl.float32)
         z = dot_planes(high, low, tl.trans(w), tl.trans(w_low), product, X_SPLIT, OMEGA_SPLIT) * scales
         if not GROUPED:
-            amplitude, offset = tl.load(grad + j, j < N, 0.0)[None, :], tl.load(grad + N + j, j < N, 0.0)[None, :]
-            slopes = (amplitude * scales) * sin(offset - z)
+            amplitude = tl.load(grad + j, j < N, 0.0)[None, :]
+            slopes = (amplitude * scales) * sin(tl.load(grad + N + j, j < N, 0.0)[None, :] - z)
         else:
             slopes = scales * _group_slopes(z, weights, grad, i, j, rows, groups, N, PRECISION)
-        slopes_high, slopes_low = split(slopes)
+        slopes_high, slopes_low = to_planes(slopes, X_SPLIT)
         total = dot_planes(slopes_high, slopes_low, w, w_low, total, X_SPLIT, OMEGA_SPLIT)
     total = _apply_weights(total * normaliser, weights, i, rows, groups, GROUPED)
-    pointers = x_grad + i[:, None].to(tl.int64) * DIM + k[None, :]
+    pointers = x_grad + (part.to(tl.int64) * rows + i[:, None]) * DIM + k[None, :]
     tl.store(pointers, narrow(total, x_grad.dtype.element_ty), (i[:, None] < rows) & (k[None, :] < DIM))
 
 
@@ -127,7 +131,7 @@ def slopes_kernel(
     DEPTH: tl.constexpr,
     GROUPED: tl.constexpr,
 ) -> None:
-    """scale · slope to ``out``, (rows, planes, N), for cuBLAS to multiply by Ω or x."""
+    """scale · slope to ``out``, (rows, planes, N), to be multiplied by Ω or x."""
     across: tl.constexpr = (N + FREQUENCIES - 1) // FREQUENCIES
     i = tl.program_id(0) // across * ROWS + tl.arange(0, ROWS)
     j = tl.program_id(0) % across * FREQUENCIES + tl.arange(0, FREQUENCIES)
@@ -144,11 +148,39 @@ def slopes_kernel(
         slopes = b * cos(z) - a * sin(z)
     else:
         slopes = _group_slopes(z, weights, grad, i, j, rows, groups, N, PRECISION)
-    high, low = split(_apply_weights(slopes * (scales * normaliser), weights, i, rows, groups, GROUPED))
+    high, low = to_planes(_apply_weights(slopes * (scales * normaliser), weights, i, rows, groups, GROUPED), X_SPLIT)
     pointers = out + i[:, None].to(tl.int64) * (2 * N if X_SPLIT else N) + j[None, :]
     tl.store(pointers, high, inside)
     if X_SPLIT:
         tl.store(pointers + N, low, inside)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def product_kernel(
+    slopes: tl.tensor,
+    omega: tl.tensor,
+    x_grad: tl.tensor,
+    rows: tl.int32,
+    N: tl.constexpr,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    X_SPLIT: tl.constexpr,
+    OMEGA_SPLIT: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """dx for wide samples, from the slopes. cuBLAS would take all N terms into one accumulator."""
+    across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    i = (tl.program_id(0) // across * ROWS + tl.arange(0, ROWS))[:, None].to(tl.int64)
+    k = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)
+    # Rows and columns past the end read others again, and are not stored.
+    own = slopes + tl.minimum(i, rows - 1) * (2 * N if X_SPLIT else N)
+    total = long_product(
+        own, N, omega, N * WIDTH, N, (N + STEP - 1) // STEP, LONGEST_SUM // STEP, None, k % WIDTH,
+        WIDTH, STEP, True, X_SPLIT, OMEGA_SPLIT,
+    )  # fmt: skip
+    tl.store(x_grad + i * DIM + k[None, :], narrow(total, x_grad.dtype.element_ty), (i < rows) & (k[None, :] < DIM))
 
 
 @triton.jit(do_not_specialize=["rows", "groups"])

@@ -8,6 +8,9 @@ from typing import NamedTuple
 import torch
 import triton
 
+from .planes import LONGEST_SUM
+from .trig import INTERPRETED
+
 FUSED_WIDTH = 256  # Up to here a tile holds whole rows, and the backward pass is one kernel.
 FEW_ROWS = 256  # Up to here only narrow tiles give each of a card's processors some work.
 _SMALL_CARD = 99 * 2**10
@@ -41,24 +44,48 @@ class Card(NamedTuple):
     """Whether accumulators live in memory of their own, as on B200 and B300."""
 
 
+def padded_width(dim: int) -> int:
+    return max(16, 1 << (dim - 1).bit_length()) if dim <= FUSED_WIDTH else -(-dim // 64) * 64
+
+
 def shape(rows: int, dim: int, dtype: torch.dtype, omega_dtype: torch.dtype, groups: int) -> Shape:
-    width = max(16, 1 << (dim - 1).bit_length()) if dim <= FUSED_WIDTH else -(-dim // 64) * 64
+    width = padded_width(dim)
     splits = (dtype != torch.bfloat16, omega_dtype != torch.bfloat16)
     return Shape(width, *splits, groups > 1, rows <= FEW_ROWS and width >= 128)
+
+
+def is_fused(shape: Shape) -> bool:
+    """Whether the backward pass is one kernel. Several groups need more of its registers."""
+    return shape.width <= (64 if shape.grouped else FUSED_WIDTH)
+
+
+def fused_parts(count: int, dtype: torch.dtype) -> int:
+    """The fused backward kernel takes so many sums over frequencies, for a gradient of this dtype."""
+    return -(-count // LONGEST_SUM.value) if dtype == torch.float32 else 1
 
 
 def group_tile(groups: int) -> int:
     return 1 if groups == 1 else 16 if groups <= 16 else 32
 
 
-def pair_tile() -> int:
+def stages(device: torch.device) -> int:
+    """For the exact loss's products. See ``_fitted`` for cards with tensor memory."""
+    return 1 if card(device).tensor_memory else 2 if card(device).shared_memory <= _SMALL_CARD else 3
+
+
+def pair_tile(slots: int) -> int:
     """The side of a tile of the median's distances. The interpreter's time goes with the number of programs."""
-    return 128 if triton.knobs.runtime.interpret else 16
+    return min(slots, 128) if INTERPRETED.value else 16
+
+
+def step_of_columns(width: int) -> int:
+    """For the kernels that find the centre, which compare all of its rows with all."""
+    return min(width & -width, 256 if INTERPRETED.value else 32)
 
 
 def samples_as_rows(shape: Shape) -> bool:
     """Which side of the forward pass's product runs along the tensor cores' rows."""
-    return shape.few_rows or (shape.x_split and shape.width >= 256 and not shape.grouped)
+    return not shape.grouped and (shape.few_rows or (shape.x_split and shape.width >= 256))
 
 
 @functools.cache
@@ -73,24 +100,29 @@ def card(device: torch.device) -> Card:
 def _preferred(kernel: str, shape: Shape) -> Tiles:
     """Tiles that suit an H200, or the nearest that do not spill. Groups hold more in registers, and take less."""
     width, depth = shape.width, min(shape.width, 64)
+    if kernel == "product":  # Its depth is the output's columns, and it takes so many frequencies at a step.
+        return Tiles(64, 64, 64, 4, 3) if shape.few_rows else Tiles(64, 128, 128, 8, 3)
     if kernel == "fused":
         if width == 16 and not shape.grouped:
             return Tiles(64, 128, width, 4, 3)
-        return Tiles(32 if shape.grouped else 64, 64, width, 4, 2)
-    if shape.few_rows and kernel != "weights":
+        if shape.grouped:
+            return Tiles(16 if shape.omega_split else 32, 64, width, 4, 2)
+        return Tiles(32 if width == FUSED_WIDTH and (shape.x_split or shape.omega_split) else 64, 64, width, 4, 2)
+    if shape.few_rows and kernel != "weights" and not shape.grouped:
         return Tiles(16, 64, min(128, width & -width), 4, 4)
     if kernel == "weights" or shape.grouped:
         return Tiles(64, 64, depth, 4, 2)
     if kernel == "slopes":
         return Tiles(128, 128, depth, 8, 3)  # 256 frequencies spill registers.
-    if not shape.x_split:
-        return Tiles(64, 64, width, 4, 2) if width <= FUSED_WIDTH else Tiles(128, 256, depth, 8, 3)
-    return Tiles(128, 64, width, 4, 3) if width <= 64 else Tiles(128, 128, depth, 4 if width >= 256 else 8, 3)
+    if not shape.x_split and width <= FUSED_WIDTH:
+        return Tiles(64, 64, width, 4, 2)
+    # The prototypes were fastest with 128 phases a thread, but those spill beside the weights and a second accumulator.
+    return Tiles(128, 64, width, 4, 3) if width <= 64 else Tiles(128, 128, depth, 8, 3)
 
 
 def _bytes_needed(kernel: str, shape: Shape, tiles: Tiles) -> int:
     """An upper estimate, which ``python -m bench.kernels.compiled`` checks against the compiler."""
-    x = 2 * (1 + shape.x_split) * tiles.rows * tiles.depth
+    x = 2 * (1 + shape.x_split) * tiles.rows * (tiles.frequencies if kernel == "product" else tiles.depth)
     omega = 2 * (1 + shape.omega_split) * tiles.frequencies * tiles.depth
     extra = 2**11 + (2**14 if shape.grouped or kernel == "weights" else 0)
     if kernel == "fused":
@@ -126,7 +158,7 @@ _pinned: dict[str, Tiles] = {}
 
 
 def choose(kernel: str, shape: Shape, device: torch.device) -> Tiles:
-    """``kernel`` is "sketch", "fused", "slopes" or "weights"."""
+    """``kernel`` is "sketch", "fused", "slopes", "product" or "weights"."""
     if kernel in _pinned:
         depth = shape.width if kernel == "fused" else _pinned[kernel].depth
         return _pinned[kernel]._replace(depth=min(depth, shape.width & -shape.width))

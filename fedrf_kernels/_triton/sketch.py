@@ -8,9 +8,9 @@ from torch import Tensor
 from .._runtime.rows import clean_rows, normaliser
 from .._runtime.scratch import ROW_ALIGNMENT, working_bytes
 from . import configs, launch
+from .planes import LONGEST_SUM
 
 _LONGEST_CHUNK = 2**22  # Rows. Within a chunk, sums are float32 and row numbers 32 bits.
-_DEEPEST_SUM = 4096  # Rows in one product for Ω's gradient: tensor cores truncate as they accumulate.
 
 
 def shape_of(x: Tensor, omega: Tensor, weights: Tensor | None) -> configs.Shape:
@@ -62,7 +62,8 @@ class _Call:
             a, b = grad[0].chunk(2)
             grad = torch.cat([torch.hypot(a, b).copysign_(a), (b / a).atan_().nan_to_num_()])
         x_grad = self.x.new_empty(self.x.shape)
-        for rows in self.chunks(0):
+        parts = configs.fused_parts(self.count, x_grad.dtype)
+        for rows in self.chunks(4 * parts * self.dim if parts > 1 else 0):
             self.operands(rows).x_grad(grad, x_grad[rows])
         return x_grad
 
@@ -72,18 +73,17 @@ class _Call:
         planes, width = 1 + self.shape.x_split, self.shape.width
         x_grad = self.x.new_empty(self.x.shape) if need_x else None
         omega_grad = grad.new_zeros((self.count, width), dtype=torch.float64) if need_omega else None
-        stacked = self.omega.repeat(1, planes, 1) if planes > 1 else self.omega  # Ω once for each plane of slopes
-        direct = self.dim == width and self.x.dtype != torch.float16 and not self.shape.omega_split
-        row_bytes = 2 * planes * self.count + width * (16 if need_omega else 0 if direct else 8)
-        for rows in self.chunks(row_bytes, len(phases), _DEEPEST_SUM if need_omega else _LONGEST_CHUNK):
+        # bfloat16 does not show the drift of a long sum, so cuBLAS can take its product.
+        by_cublas = self.dim == width and not self.shape.x_split and not self.shape.omega_split
+        row_bytes = 2 * planes * self.count + (16 * width if need_omega else 0)
+        for rows in self.chunks(row_bytes, len(phases), LONGEST_SUM.value if need_omega else _LONGEST_CHUNK):
             kept = rows.stop <= len(phases)
             operands = self.operands(rows, need_omega, samples=need_omega or not kept)  # Kept phases need no x.
             slopes = operands.slopes(grad, phases[rows] if kept else phases, kept)
-            if x_grad is not None and direct:
-                launch.mm(slopes, stacked[0], x_grad[rows])
+            if x_grad is not None and by_cublas:
+                launch.mm(slopes, self.omega[0], x_grad[rows])
             elif x_grad is not None:
-                low = launch.mm(slopes, stacked[1]) if len(stacked) > 1 else 0
-                x_grad[rows] = launch.mm(slopes, stacked[0]).add_(low)[:, : self.dim]
+                operands.product(slopes, x_grad[rows])
             if omega_grad is not None:
                 for plane in operands.x:
                     omega_grad += launch.mm(slopes.T, plane).view(planes, self.count, width).sum(0)
@@ -117,7 +117,7 @@ def backward(
 ) -> list[Tensor | None]:
     call, grad = _Call(x, omega, weights, scale, center), grad.contiguous()
     grads: list[Tensor | None] = [None] * 4
-    if needs[1] or (needs[0] and call.shape.width > configs.FUSED_WIDTH):
+    if needs[1] or (needs[0] and not configs.is_fused(call.shape)):
         grads[:2] = call.grads_by_slopes(grad, phases, needs[0], needs[1])
     elif needs[0]:
         grads[0] = call.fused_x_grad(grad)

@@ -23,6 +23,8 @@ def seeded_and_poisoned():
 def backend(request):
     if request.param == "triton" and importlib.util.find_spec("triton") is None:
         pytest.skip("Triton exists on Linux only")
+    if request.param == "cpp":
+        pytest.importorskip("ninja")
     return request.param
 
 

@@ -9,6 +9,10 @@ from pathlib import Path
 
 import torch
 
+from fedrf_kernels._features.frequencies import Recipe, shared_draw
+from fedrf_kernels._losses.dispatch import solve
+from fedrf_kernels._losses.problem import Settings, pair_problem
+
 GPU = torch.cuda.is_available() and os.environ.get("TRITON_INTERPRET") != "1"  # One that runs the Triton kernels.
 ROOT = Path(__file__).parents[2]
 PROFILES = {
@@ -73,6 +77,13 @@ def by_classes(kernel, x, y, unbiased, x_weights=None, y_weights=None, x_labels=
 def plain_mmd(x, y, *, bandwidth, kernel="gaussian", **options):
     sigmas = torch.as_tensor(bandwidth, dtype=x.dtype).reshape(-1, 1, 1)
     return double_sums(lambda a, b: PROFILES[kernel](distances(a, b) / sigmas).mean(0), x, y, **options)
+
+
+def random_mmd(x, y, bandwidth="median", backend="auto", num_frequencies=20, unbiased=False, **others):
+    """``rf_mmd`` on a chosen back end, which no public function offers."""
+    draw = shared_draw(Recipe(num_frequencies, "gaussian", "independent", 0), x.shape[-1], x.device)
+    problem = pair_problem(x, y, **others, allow_sets=True)
+    return solve(problem, bandwidth, Settings("gaussian", unbiased, "random", draw, backend=backend))[0]
 
 
 def value_and_gradients(function, *tensors):

@@ -1,4 +1,5 @@
-// Landmarks, and the features through which they estimate the kernel. fedrf_kernels/_landmarks/basis.py has the formulas.
+// Landmarks, and the features through which they estimate the kernel. fedrf_kernels/_landmarks/basis.py has the
+// formulas.
 #pragma once
 
 #include "kernels.h"

@@ -235,7 +235,8 @@ class Pass {
           by_weight += (side ? 2 : -2) * cross(c) * potentials.entry(i, c);
           continue;
         }
-        const double same = potentials.entry(i, side * classes + c), other = potentials.entry(i, (1 - side) * classes + c);
+        const double same = potentials.entry(i, side * classes + c),
+                     other = potentials.entry(i, (1 - side) * classes + c);
         by_weight += 2 * (own(side, c) * same + cross(c) * other);
         sums_.within[side * classes + c] += groups_.weight(side, place, c) * same;
       }
@@ -246,7 +247,8 @@ class Pass {
   void add_diagonal(Edge& edge) const {
     for_each_row(edge, [&](int64_t i, int64_t place, int64_t group) {
       double coefficient = 0;
-      for (int64_t c = 0; c < groups_.width; ++c) coefficient += own(group, c) * std::pow(groups_.weight(group, place, c), 2);
+      for (int64_t c = 0; c < groups_.width; ++c)
+        coefficient += own(group, c) * std::pow(groups_.weight(group, place, c), 2);
       Vec norm[1] = {broadcast(edge.block.norms[i])}, similarity[1], slope[1];
       bands_.evaluate(norm, similarity, slope, [&](int64_t band, const auto& t, const auto& band_slope) {
         if (!tile_.needs_gammas) return;

@@ -90,7 +90,8 @@ struct Bands {
 
   int64_t size() const { return gammas.size(); }
 
-  // From squared distances to k − 1, and to its derivative by them over `steepest`. `visit` sees each band's t and dk/dt.
+  // From squared distances to k − 1, and to its derivative by them over `steepest`. `visit` sees each band's t and
+  // dk/dt.
   template <int kCount, class Visit>
   FEDRF_INLINE void evaluate(const Vec (&squares)[kCount], Vec (&similarity)[kCount], Vec (&slope)[kCount],
                              Visit visit) const {

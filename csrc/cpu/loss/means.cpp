@@ -120,7 +120,8 @@ void add_linear(const Problem& problem, const Groups& groups, const Doubles& sig
           _Pragma("omp simd") for (int64_t k = 0; k < dim; ++k) target[k] += gamma * share * (pull[k] - self * row[k]);
         }
         if (sums.by_weight.empty()) continue;
-        sums.by_weight[place * width + c] = gamma * (dot(pull, row, dim) - (problem.unbiased ? self * norms[place] : 0));
+        sums.by_weight[place * width + c] =
+            gamma * (dot(pull, row, dim) - (problem.unbiased ? self * norms[place] : 0));
       }
     }
   });

@@ -114,14 +114,17 @@ class Call {
     for (int input = kX; input < kSigmas; ++input) {
       if (needs[input]) prefer_huge_pages(*(result.gradients[input] = at::empty(in_[input]->sizes(), at::kFloat)));
     }
-    TORCH_CHECK(!needs[kSigmas] || x.dim() == 2 || in_[kSigmas]->dim() == 2, "fedrf: each set needs its own bandwidths");
+    TORCH_CHECK(!needs[kSigmas] || x.dim() == 2 || in_[kSigmas]->dim() == 2,
+                "fedrf: each set needs its own bandwidths");
     if (needs[kSigmas]) result.gradients[kSigmas] = at::empty(in_[kSigmas]->sizes(), at::kDouble);
   }
 
   void run() {
     const double rows = in_[kX]->size(-2) + in_[kY]->size(-2), work = std::pow(rows + 8, 2) * (in_[kX]->size(-1) + 64);
-    // A few large sets take turns on all threads. So do sketches, which call torch and must stay on its caller's thread.
-    const bool in_turn = in_[kOmega] || (sets_ % num_threads() && sets_ < 4 * num_threads() && work > 64 * kWorkPerThread);
+    // A few large sets take turns on all threads. So do sketches, which call torch and must stay on its caller's
+    // thread.
+    const bool in_turn =
+        in_[kOmega] || (sets_ % num_threads() && sets_ < 4 * num_threads() && work > 64 * kWorkPerThread);
     run_tasks(sets_, in_turn ? 0 : sets_ * work, [&](int64_t set) { solve_set(set); });
   }
 
@@ -132,8 +135,10 @@ class Call {
 
   void convert(int input, at::ScalarType type, int64_t size) {
     if (!in_[input]) return;
-    if (in_[input]->scalar_type() != type || !in_[input]->is_contiguous()) in_[input] = in_[input]->to(type).contiguous();
-    TORCH_CHECK(in_[input]->is_cpu() && in_[input]->numel() == size, "fedrf: argument ", input, " does not fit the rows");
+    if (in_[input]->scalar_type() != type || !in_[input]->is_contiguous())
+      in_[input] = in_[input]->to(type).contiguous();
+    TORCH_CHECK(in_[input]->is_cpu() && in_[input]->numel() == size, "fedrf: argument ", input,
+                " does not fit the rows");
   }
 
   Side side_of(int side, int64_t set) const {

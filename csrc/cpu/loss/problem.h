@@ -61,7 +61,9 @@ struct Problem {
     float* first = side_of(row).rows_grad;
     return first ? first + within_side(row) * dim : nullptr;
   }
-  bool needs_weights() const { return x.weights_grad || y.weights_grad || x.probabilities_grad || y.probabilities_grad; }
+  bool needs_weights() const {
+    return x.weights_grad || y.weights_grad || x.probabilities_grad || y.probabilities_grad;
+  }
 };
 
 struct Outcome {

@@ -196,7 +196,8 @@ void Tile::finish(Terms& columns, double* by_gamma) {
     for (int64_t j = 0; j < width; ++j) columns.same[j] += sums[j];
     for (int64_t j = 0; j < width; ++j) columns.other[j] += sums[padded + j];
     for (int64_t j = 0; j < width; ++j) columns.total[j] += sums[2 * padded + j];
-    for (size_t band = 0; band < strips_[index].by_gamma.size(); ++band) by_gamma[band] += strips_[index].by_gamma[band];
+    for (size_t band = 0; band < strips_[index].by_gamma.size(); ++band)
+      by_gamma[band] += strips_[index].by_gamma[band];
   }
 }
 

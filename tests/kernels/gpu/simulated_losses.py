@@ -1,5 +1,6 @@
 """The losses on a second device, with the reference back end and with the Triton kernels in their interpreter."""
 
+import functools
 from functools import partial
 
 import pytest
@@ -8,6 +9,7 @@ from torch import nn
 
 import fedrf_kernels as fk
 from fedrf_kernels._runtime import backends, proofs
+from fedrf_kernels._sketch.hadamard import dense
 from fedrf_kernels._triton import launch
 from tests.simulated_device import NAME, on_host
 
@@ -124,8 +126,7 @@ def check(card, call, data, bound=2e-5):
 def test_each_option_is_right_never_waits_and_takes_few_operations(either, request, loss, options):
     operations = check(either, partial(OPTIONS[options], LOSSES[loss]), batch())
     if "triton" in request.node.name:
-        most = 10 if (loss, options) == ("random", "fixed") else 16 if options in ("fixed", "median") else 40
-        assert len(operations) <= most, operations
+        assert len(operations) <= {"fixed": 12, "median": 16}.get(options, 25), operations
 
 
 @pytest.mark.parametrize(
@@ -139,10 +140,10 @@ def test_the_drop_ins_too(triton, name, random):
 
 @pytest.mark.parametrize(("dim", "dtype"), [(300, torch.float32), (128, torch.bfloat16), (130, torch.float16)])
 @pytest.mark.parametrize("sampling", ["independent", "orthogonal"])
-def test_wide_and_half_precision_samples_take_ten_operations(triton, dim, dtype, sampling):
+def test_wide_and_half_precision_samples_take_few_operations(triton, dim, dtype, sampling):
     loss = fk.RFMMDLoss(num_frequencies=40, bandwidth=dim**0.5, sampling=sampling)
     bound = max(2e-5, torch.finfo(dtype).eps)
-    assert len(check(triton, partial(option(), loss), batch(dim=dim, dtype=dtype), bound)) <= 10
+    assert len(check(triton, partial(option(), loss), batch(dim=dim, dtype=dtype), bound)) <= 14
 
 
 @pytest.mark.parametrize("kernel", PROFILES)
@@ -152,10 +153,57 @@ def test_the_exact_reference_never_waits_over_several_tiles(card, kernel, small_
     check(card, partial(option("bandwidth", kernel=kernel), fk.mmd), data)
 
 
-@pytest.mark.parametrize("loss", LOSSES)
-def test_larger_batches_take_the_composed_loss(triton, loss, monkeypatch):
-    monkeypatch.setattr(fk._losses.everyday, "_MOST_ROWS", 50)
-    assert "columns_kernel" not in check(triton, partial(OPTIONS["everything"], LOSSES[loss]), batch())
+@pytest.mark.parametrize("options", ["fixed", "median", "weights", "classes", "everything"])
+def test_landmarks_never_wait_and_draw_what_the_cpu_draws(card, options):
+    def loss(x, y, bandwidth="median", unbiased=False, **others):
+        return fk.MMDLoss(method="landmarks", bandwidth=bandwidth, unbiased=unbiased).eval()(x, y, **others)
+
+    # Only a CPU can pick out a class's rows without waiting, so there the two estimates differ.
+    check(card, partial(OPTIONS[options], loss), batch(150, 131), 0.02 if options == "classes" else 2e-3)
+
+
+@pytest.mark.parametrize("method", ["exact", "landmarks", "random", "sketch"])
+def test_a_step_against_fixed_data_never_waits(either, method):
+    y, features = torch.randn(300, 5) + 0.5, fk.RandomFeatures(5, bandwidth=3.0, num_frequencies=50)
+
+    @functools.cache
+    def fixed(device, dtype):
+        if method == "sketch":
+            return fk.MMDLoss().against(fk.Sketch(features).update(y)).to(device)
+        count = 50 if method == "random" else None
+        return fk.MMDLoss(method=method, num_frequencies=count).against(y.to(device, dtype)).eval()
+
+    check(either, lambda data: fixed(data["x"].device, data["x"].dtype)(data["x"]), batch(), 2e-3)
+
+
+@pytest.mark.parametrize(("dim", "count"), [(40, 256), (70, 33), (190, 256), (100, 1030)])
+def test_orthogonal_frequencies_are_expanded_by_one_kernel_and_are_those_of_the_cpu(triton, dim, count):
+    here, there = (fk.RFMMDLoss(num_frequencies=count, sampling="orthogonal") for _ in range(2))
+    here._frequencies.get(dim, torch.device("cpu")), there._frequencies.get(dim, triton.device)
+    triton.reset()
+    here.resample(), there.resample()
+    assert (triton.waits, sorted(triton.operations)) == ([], ["_to_copy", "_to_copy", "expand_kernel"])
+    expected, actual = here._frequencies.draws[dim], there._frequencies.draws[dim]
+    assert torch.equal(actual.omega.cpu(), dense(expected.omega, count, dim))
+    assert torch.equal(actual.tail.cpu(), expected.tail)
+
+
+def test_independent_frequencies_are_copied_without_waiting(card):
+    loss, x = fk.RFMMDLoss(num_frequencies=50), torch.randn(9, 40).to(card.device)
+    loss(x, x)
+    card.reset()
+    loss.resample()
+    assert (card.waits, card.operations) == ([], ["_to_copy"] * 2)
+
+
+def test_auto_stays_exact_for_longer_than_on_a_cpu(card):
+    def choice(loss, rows, device):
+        x = torch.empty(rows // 2, 256).to(device)
+        return loss._estimator_for(loss._problem(x, x))
+
+    for loss, estimate in ((fk.MMDLoss(), "landmarks"), (fk.MMDLoss(num_frequencies=1024), "random")):
+        assert [choice(loss, 3000, "cpu"), choice(loss, 3000, card.device)] == [estimate, "exact"]
+        assert choice(loss, 16_384, card.device) == estimate
 
 
 @pytest.mark.parametrize("padded", [False, True])
@@ -258,10 +306,10 @@ def test_the_fused_loss_proves_itself_and_falls_back(triton, monkeypatch, tmp_pa
 
     def wrong(kernel, grid, *args, **options):
         run(kernel, grid, *args, **options)
-        if kernel.__name__ == "sketches_kernel":
-            args[3].mul_(1.01)  # The gradient alone.
+        if kernel.__name__ == "difference_kernel":
+            args[4][:50].mul_(1.01)  # The gradient alone.
 
     monkeypatch.setattr(launch, "run", wrong)
     with pytest.warns(RuntimeWarning, match="1.0% off"):
         assert "columns_kernel" not in check(triton, partial(OPTIONS["fixed"], RANDOM), batch())
-    assert "1 failed\n  loss, 5, 50" in fk.backend_info(triton.device).reason
+    assert "1 failed\n  5, gaussian" in fk.backend_info(triton.device).reason

@@ -8,7 +8,7 @@ import torch
 
 import fedrf_kernels as fk
 from fedrf_kernels._features.kernels import NAMES
-from fedrf_kernels._losses import dispatch, fused
+from fedrf_kernels._losses import dispatch, packed
 
 from ..formulas import (
     KERNELS,
@@ -19,6 +19,7 @@ from ..formulas import (
     in_float64,
     kernel_matrix,
     plain_mmd,
+    random_mmd,
     run_python,
     value_and_gradients,
 )
@@ -83,6 +84,14 @@ def test_any_mix_of_options_equals_the_double_sums_of_random_features(seed):
     compare(partial(fk.rf_mmd, num_frequencies=50), truth, *random_problem(seed, 170), "cpu", 5e-5)
 
 
+@pytest.mark.parametrize("backend", ["triton"], indirect=True)
+@pytest.mark.parametrize("seed", range(8))
+def test_any_mix_of_options_with_random_features_on_the_gpus_kernels(backend, device, seed):
+    tensors, options = random_problem(seed, 100)
+    del options["kernel"]
+    compare(partial(random_mmd, backend=backend), random_mmd, tensors, options, device, 5e-5)
+
+
 @pytest.mark.parametrize("kernel", KERNELS)
 @pytest.mark.parametrize("method", ["exact", "landmarks", "random"])
 def test_on_a_cpu_every_loss_is_one_call_with_one_node(kernel, method, monkeypatch):
@@ -91,7 +100,7 @@ def test_on_a_cpu_every_loss_is_one_call_with_one_node(kernel, method, monkeypat
             fk.MMDLoss(kernel, method)
         return
     monkeypatch.setattr(dispatch, "composed_loss", None)
-    monkeypatch.setattr(fused, "composed_loss", None)
+    monkeypatch.setattr(packed, "composed_loss", None)
     loss, (x, y) = fk.MMDLoss(kernel, method), (torch.randn(2, 150, 4, requires_grad=True) for _ in "xy")
     rows = torch.randn(150, 4, requires_grad=True)
     labels = {"x_labels": torch.randint(3, (2, 150)), "y_labels": torch.rand(2, 150, 3)}

@@ -64,6 +64,31 @@ def test_without_a_working_compiler_there_is_one_warning_and_right_results(tmp_p
     name, warning = run_python(code, CXX=str(compiler), FEDRF_CACHE_DIR=str(tmp_path))[0].splitlines()
     assert name == "reference"
     assert ("no C++ compiler" if fault == "missing" else "error: no luck") in warning
+    if fault == "failing":
+        out, err = run_python(code, CXX=str(compiler), FEDRF_CACHE_DIR=str(tmp_path))
+        assert ("building" in err, "no luck" in out, "to build again" in out) == (False, True, True)
+
+
+def test_a_cached_binary_needs_no_compiler(monkeypatch):
+    path = _extension._find_or_build()[1]
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert _extension._find_or_build()[1] == path
+
+
+def test_a_failed_build_is_tried_again_the_next_day(monkeypatch, tmp_path):
+    attempts = []
+
+    def fail(path):
+        attempts.append(path)
+        raise RuntimeError("error: no luck")
+
+    monkeypatch.setattr(_extension, "build", fail)
+    for hours in (0, 23, 25):
+        for note in tmp_path.glob("*.failed"):
+            os.utime(note, (0, time.time() - 3600 * hours))
+        with pytest.raises(RuntimeError, match="no luck"):
+            _extension._build_unless_it_failed(tmp_path / "binary.so")
+    assert len(attempts) == 2
 
 
 STAND_IN = """
@@ -100,10 +125,17 @@ def test_a_killed_build_and_simultaneous_first_calls_succeed(tmp_path):
     assert not list((tmp_path / "cache").rglob("*.build-*"))
 
 
-def compile_check(compiler, program, *flags):
+CHECKS = {
+    "sketch": [Path(__file__).with_name("sketch_check.cpp")],
+    "loss": [Path(__file__).with_name("loss_check.cpp")]
+    + [path for path in (ROOT / "csrc/cpu/loss").glob("*.cpp") if path.name != "operator.cpp"],
+}
+
+
+def compile_check(compiler, check, program, *flags):
     includes = [f"-I{path}" for path in (ROOT / "csrc", *cpp_extension.include_paths())]
     options = ["-std=c++20", "-O1", "-ffp-contract=fast", "-Wno-psabi", *flags, *includes]
-    subprocess.run([compiler, *options, Path(__file__).with_name("kernel_check.cpp"), "-o", program], check=True)
+    subprocess.run([compiler, *options, *CHECKS[check], "-o", program], check=True)
 
 
 OTHER_SETS = [[], ["-DFEDRF_EMULATE_AVX512"], _extension.INSTRUCTION_SETS["AVX512"]]
@@ -114,9 +146,10 @@ OTHER_SETS = [[], ["-DFEDRF_EMULATE_AVX512"], _extension.INSTRUCTION_SETS["AVX51
     [_extension.INSTRUCTION_SETS["AVX2"], *OTHER_SETS] if X86 else [[]],
     ids=lambda flags: flags[0] if flags else "portable",
 )
+@pytest.mark.parametrize("check", CHECKS)
 @pytest.mark.slow
-def test_each_instruction_set_under_address_sanitizer(flags, tmp_path):
-    compile_check(os.environ.get("CXX", "c++"), tmp_path / "check", "-fsanitize=address", *flags)
+def test_each_instruction_set_under_address_sanitizer(flags, check, tmp_path):
+    compile_check(os.environ.get("CXX", "c++"), check, tmp_path / "check", "-fsanitize=address", *flags)
     needs = next((name for name, known in _extension.INSTRUCTION_SETS.items() if known == flags), None)
     if needs and torch.backends.cpu.get_cpu_capability() not in (needs, "AVX512"):
         pytest.skip(f"it compiles, but this processor has no {needs}")
@@ -128,9 +161,10 @@ def test_each_instruction_set_under_address_sanitizer(flags, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not X86 or sys.platform != "linux", reason="cross-compiles from x86-64 Linux")
-def test_neon_under_emulation(tmp_path):
+@pytest.mark.parametrize("check", CHECKS)
+def test_neon_under_emulation(tmp_path, check):
     tools = ("aarch64-linux-gnu-g++", "qemu-aarch64")
     assert all(map(shutil.which, tools)), "Install Debian's g++-aarch64-linux-gnu and qemu-user."
-    compile_check(tools[0], tmp_path / "check", "-O3", "-static")
+    compile_check(tools[0], check, tmp_path / "check", "-O3", "-static")
     result = subprocess.run([tools[1], tmp_path / "check"], capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (0, "NEON\n"), result.stderr

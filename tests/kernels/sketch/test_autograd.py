@@ -1,15 +1,16 @@
 """The operators and their derivatives beyond the first."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fedrf_kernels as fk
-from fedrf_kernels._exact.operator import kernel_form
-from fedrf_kernels._losses.pool import median_distance
 from fedrf_kernels._sketch import operator as ops
 
-from ..formulas import assert_within, in_float64, plain_sketch, value_and_gradients
+from ..formulas import assert_within, in_float64, plain_sketch, random_mmd, value_and_gradients
 
 
 @pytest.mark.parametrize(("weighted", "kept_rows"), [(True, 0), (False, 128)])
@@ -31,12 +32,39 @@ def test_sketch_operators_pass_opcheck(backend, device, weighted, kept_rows):
         assert set(torch.library.opcheck(operator, args).values()) == {"SUCCESS"}
 
 
-def test_other_operators_pass_opcheck(backend, device):
-    z = torch.randn(9, 3, device=device)
-    wide = [torch.rand(9, 2), torch.eye(2), torch.ones(1)]
-    args = (z, *(tensor.to(device, torch.float64) for tensor in wide), "gaussian", True, True, backend)
-    assert set(torch.library.opcheck(kernel_form, args).values()) == {"SUCCESS"}
-    assert set(torch.library.opcheck(median_distance, (z,)).values()) == {"SUCCESS"}
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("method", ["exact", "landmarks", "random"])
+def test_the_operators_of_each_loss_pass_opcheck(method, dtype):
+    """Each is called again with the arguments that a loss gave it."""
+    x, y = torch.randn(2, 70, 3, dtype=dtype).unbind()
+    loss = fk.MMDLoss(method=method, num_frequencies=20 if method == "random" else None).eval()
+    assert_opcheck_passes(lambda: torch.func.grad(loss)(x, y))
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize("backend", ["triton"], indirect=True)
+@pytest.mark.parametrize("bandwidth", ["median", (1.0, 2.0)])
+def test_the_operator_of_the_gpus_losses_passes_opcheck(backend, device, bandwidth):
+    x, y = torch.randn(2, 9, 3, device=device).unbind()
+    for loss in (fk.mmd, random_mmd):
+        assert_opcheck_passes(partial(torch.func.grad(partial(loss, bandwidth=bandwidth, backend=backend)), x, y))
+
+
+def assert_opcheck_passes(call):
+    seen = {}
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if operator.namespace == "fedrf":
+                seen[operator] = args
+            return operator(*args, **(kwargs or {}))
+
+    with Watching():
+        call()
+    assert seen
+    for operator, args in seen.items():
+        detached = tuple(each.detach() if torch.is_tensor(each) else each for each in args)
+        assert set(torch.library.opcheck(operator, detached).values()) == {"SUCCESS"}
 
 
 def test_the_cpp_function_carries_the_gradient(backend, device):

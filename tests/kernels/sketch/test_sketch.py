@@ -1,11 +1,10 @@
 """Every back end against the plain formula in float64."""
 
+import random
 from functools import partial
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 import fedrf_kernels as fk
 
@@ -167,9 +166,11 @@ def test_any_number_of_threads(threads, n, dim):
     assert all(map(torch.equal, first, second))
 
 
-@settings(max_examples=40, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
-@given(st.integers(2, 400), st.integers(1, 600), st.integers(4, 300), st.sampled_from([None, (), (2,), (13,)]))
-def test_cpu_kernel_at_any_shape(n, dim, count, groups):
+@pytest.mark.parametrize("seed", range(40))
+def test_cpu_kernel_at_any_shape(seed):
+    choose = random.Random(seed)
+    n, dim, count = (round(low * (high / low) ** choose.random()) for low, high in ((2, 400), (1, 600), (4, 300)))
+    groups = choose.choice([None, (), (2,), (13,)])
     torch.manual_seed(0)
     tensors = inputs(n, dim, count, groups, "cpu")
     assert_within(value_and_gradients(fused("cpp"), *tensors), in_float64(plain, *tensors), 2e-5)

@@ -59,7 +59,7 @@ def test_a_bad_value_is_refused_by_row(bad):
 
 @pytest.mark.parametrize("kernel", ["gaussian", "laplacian", "energy", "linear", "polynomial"])
 def test_the_exact_mode_gives_the_exact_loss_and_counts_all_permutations(kernel, monkeypatch, small_scratch):
-    monkeypatch.setattr(fk._statistics.two_sample, "_TILE", 3)
+    monkeypatch.setattr(fk._exact.tiles, "TILE", 3)
     z, options = torch.randn(7, 2).double(), {"kernel": kernel, "bandwidth": [1.0, 2.0]}
     splits = [torch.isin(torch.arange(7), chosen) for chosen in torch.combinations(torch.arange(7), 3)]
     values = torch.stack([fk.mmd(z[in_x], z[~in_x], **options) for in_x in splits])

@@ -1,12 +1,9 @@
-// Runs the CPU kernels at ragged sizes on buffers of exactly the promised size, and compares with plain loops.
+// Runs the CPU's sketch at ragged sizes on buffers of exactly the promised size, and compares with plain loops.
 #include <cmath>
 #include <cstdio>
 #include <random>
 #include <vector>
 
-#include "cpu/differences.h"
-#include "cpu/distances.h"
-#include "cpu/gaussian.h"
 #include "cpu/sketch/backward.cpp"
 #include "cpu/sketch/forward.cpp"
 #include "cpu/sketch/strips.cpp"
@@ -74,7 +71,7 @@ bool check(int64_t n, int64_t dim, int64_t count, int64_t groups, int64_t kept, 
     offset.push_back(std::atan2(grad[count + j], grad[j]) / kTurn);
   }
   for (Floats* padded : {&turns, &amplitude, &offset}) padded->resize(block ? round_up(count, kChunk) : count);
-  Doubles sums(grad.size()), dx(x.size()), dw(w.size()), domega(omega.size()), dscale(count), squares(n * n);
+  Doubles sums(grad.size()), dx(x.size()), dw(w.size()), domega(omega.size()), dscale(count);
   for (int64_t i = 0; i < n; ++i) {
     for (int64_t j = 0; j < count; ++j) {
       double product = 0, slope = 0;
@@ -91,12 +88,9 @@ bool check(int64_t n, int64_t dim, int64_t count, int64_t groups, int64_t kept, 
         domega[j * dim + k] += slope * scale[j] * (x[i * dim + k] - center[k]);
       }
     }
-    for (int64_t other = i + 1; other < n; ++other) {
-      for (int64_t k = 0; k < dim; ++k) squares[i * n + other] += std::pow(x[i * dim + k] - x[other * dim + k], 2);
-    }
   }
 
-  Floats phases(kept * count, NAN), x_grad(x.size(), NAN), only_x(x.size(), NAN), w_grad(w.size(), NAN), pairs(n * n);
+  Floats phases(kept * count, NAN), x_grad(x.size(), NAN), only_x(x.size(), NAN), w_grad(w.size(), NAN);
   const Problem problem{n, dim, count, groups, dense(x, dim), dense(omega, dim), dense(w, groups), center.data(),
                         turns.data(), phases.data(), kept, 128, block ? plan.transform : Transform{}};
   Floats forward_memory(forward_scratch(problem), NAN), backward_memory(backward_scratch(problem), NAN);
@@ -118,66 +112,8 @@ bool check(int64_t n, int64_t dim, int64_t count, int64_t groups, int64_t kept, 
                        {dense(strips_x, dim), {}, nullptr, strips_scale.data()});
     if (!close(strips_sums, sums) || !close(strips_x, dx) || !close(strips_scale, dscale)) return false;
   }
-  squared_distances(x.data(), dim, {0, n}, {0, n}, pairs.data(), n);
-  for (int64_t i = 0; i < n; ++i) std::fill_n(pairs.begin() + i * n, i + 1, 0.f);
-  Floats sorted = pairs;
-  std::erase(sorted, 0.f);
-  std::sort(sorted.begin(), sorted.end());
-  pairs.resize(round_up(n * n, 4 * kLanes));
-  const float median = lower_median_of_positive(pairs.data(), pairs.size());
-  if (sorted.empty() ? !std::isnan(median) : median != sorted[(sorted.size() - 1) / 2]) return false;
   return close(our_sums, sums) && close(only_x, dx) && close(x_grad, dx) && close(w_grad, dw) &&
-         (block || close(omega_grad, domega)) && close(scale_grad, dscale) && close(pairs, squares);
-}
-
-bool check_gaussian(int64_t n) {
-  const int64_t step = round_up(n, kRowAlignment), table_step = n + kRowAlignment;
-  Floats x = draw(n, 2), table = draw(5 * table_step, 1), values(n * step, NAN), column_sums(3 * step), slopes;
-  const float gammas[] = {0.5f, 9.f};
-  Doubles sums(3 * n), expected_sums(3 * n), expected;
-  for (int64_t i = 0; i < n; ++i) {
-    table[i] = x[i] * x[i];
-    for (int64_t j = 0; j < n; ++j) {
-      values[i * step + j] = x[i] * x[j];
-      const double u = table[table_step + j], v = table[2 * table_step + j];
-      const double coefficient = i == j ? 0 : table[3 * table_step + i] * u + table[4 * table_step + i] * v;
-      expected.push_back(0);
-      for (const float gamma : gammas) {
-        const double k = std::exp(-0.5 * gamma * std::pow(x[i] - x[j], 2));
-        expected.back() -= 0.5 * gamma * k * coefficient;
-        expected_sums[3 * i] += (k - 1) * u, expected_sums[3 * i + 1] += (k - 1) * v;
-      }
-      expected_sums[3 * i + 2] += expected.back();
-    }
-  }
-  const GaussianTile tile{values.data(), step, table.data(), table_step, {0, n}, {0, n}, gammas, 2};
-  gaussian_rows(tile, {0, n}, sums.data(), column_sums.data());
-  for (int64_t i = 0; i < n; ++i) slopes.insert(slopes.end(), &values[i * step], &values[i * step] + n);
-  return close(slopes, expected) && close(sums, expected_sums);
-}
-
-bool check_differences(int64_t n, int64_t dim) {
-  const Floats z = draw(n * dim, 1), weights = draw(2 * n, 1);
-  const Doubles v(weights.begin(), weights.end()), gammas{0.25};
-  Doubles potentials(2 * n, NAN), expected(2 * n), expected_grad(n * dim);
-  Floats z_grad(n * dim, NAN);
-  for (int64_t i = 0; i < n; ++i) {
-    for (int64_t j = 0; j < n; ++j) {
-      double square = 0;
-      for (int64_t k = 0; k < dim; ++k) square += std::pow(z[i * dim + k] - z[j * dim + k], 2);
-      const double r = std::sqrt(square), kernel = std::exp(-r / 2);
-      const double pair = v[2 * i] * v[2 * j] + v[2 * i + 1] * v[2 * j + 1];
-      for (int c = 0; c < 2; ++c) expected[2 * i + c] += (kernel - 1) * v[2 * j + c];
-      for (int64_t k = 0; i != j && k < dim; ++k) {
-        expected_grad[i * dim + k] -= pair * kernel / r * (z[i * dim + k] - z[j * dim + k]);
-      }
-    }
-  }
-  const Set set{z.data(), v.data(), v.data(), gammas.data(), n, dim, 2, 1, Profile::kLaplacian,
-                potentials.data(), z_grad.data()};
-  Differences differences(dim);
-  for (int64_t i = 0; i < n; i += Differences::kWidth) differences.finish(set, part(i, Differences::kWidth, n));
-  return close(potentials, expected) && close(z_grad, expected_grad);
+         (block || close(omega_grad, domega)) && close(scale_grad, dscale);
 }
 
 int main() {
@@ -185,8 +121,7 @@ int main() {
   const bool passed = huge[0] == 0 && std::isnan(infinite[0]) && check(1, 1, 1, 1, 0) && check(65, 3, 101, 1, 0) &&
                       check(200, 17, 55, 5, 64) && check(131, 261, 139, 1, 192) && check(70, 530, 7, 14, 0) &&
                       check(67, 33, 300, 1, 0, 64) && check(35, 768, 40, 1, 0, 256) &&
-                      check(17, 1100, 33, 1, 0, 2048) && check(131, 300, 257, 3, 0, 128) && check_gaussian(67) &&
-                      check_differences(71, 7);
+                      check(17, 1100, 33, 1, 0, 2048) && check(131, 300, 257, 3, 0, 128);
   std::puts(kInstructionSet);
   return !passed;
 }
