@@ -15,7 +15,7 @@ from fedrf_kernels._triton import configs, launch, tape
 
 KIB = 2**10
 CARDS = {
-    arch: configs.Card(shared * KIB, arch == 100)
+    arch: configs.Card(shared * KIB, arch == 100, arch not in (90, 100))
     for arch, shared in {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}.items()
 }
 

@@ -115,7 +115,9 @@ def federation(device: str, rounds: int) -> Result:
 
     labels, centres = torch.arange(300) % 3, 3 * torch.randn(3, 16)
     clients = {name: TensorDataset(centres[labels] + torch.randn(300, 16) + name / 4, labels) for name in range(3)}
-    accuracy = fedrf.fit(clients, target=2, config=fedrf.Config(rounds=rounds, warmup=0.5, device=device)).target_accuracy
+    accuracy = fedrf.fit(
+        clients, target=2, config=fedrf.Config(rounds=rounds, warmup=0.5, device=device)
+    ).target_accuracy
     return {"passed": (accuracy or 0) > 90 and not proofs.has_failed(), "accuracy": accuracy}
 
 

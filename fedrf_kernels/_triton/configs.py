@@ -11,7 +11,7 @@ import triton
 from .planes import LONGEST_SUM
 from .trig import INTERPRETED
 
-FUSED_WIDTH = 256  # Up to here a tile holds whole rows, and the backward pass is one kernel.
+FUSED_WIDTH = 256  # Up to here a tile can hold whole rows, so that the backward pass is one kernel.
 FEW_ROWS = 256  # Up to here only narrow tiles give each of a card's processors some work.
 _SMALL_CARD = 99 * 2**10
 
@@ -42,6 +42,8 @@ class Card(NamedTuple):
     """The most that one program may use."""
     tensor_memory: bool
     """Whether accumulators live in memory of their own, as on B200 and B300."""
+    operands_in_registers: bool = False
+    """Whether tensor cores read registers alone, as on all cards but Hopper and those two."""
 
 
 def padded_width(dim: int) -> int:
@@ -55,8 +57,9 @@ def shape(rows: int, dim: int, dtype: torch.dtype, omega_dtype: torch.dtype, gro
 
 
 def is_fused(shape: Shape) -> bool:
-    """Whether the backward pass is one kernel. Several groups need more of its registers."""
-    return shape.width <= (64 if shape.grouped else FUSED_WIDTH)
+    """Whether the backward pass is one kernel. Second planes and several groups need more of its registers."""
+    split = shape.x_split or shape.omega_split
+    return shape.width <= (64 if shape.grouped else 128 if split else FUSED_WIDTH)
 
 
 def fused_parts(count: int, dtype: torch.dtype) -> int:
@@ -71,6 +74,11 @@ def group_tile(groups: int) -> int:
 def stages(device: torch.device) -> int:
     """For the exact loss's products. See ``_fitted`` for cards with tensor memory."""
     return 1 if card(device).tensor_memory else 2 if card(device).shared_memory <= _SMALL_CARD else 3
+
+
+def pair_depth(width: int, device: torch.device) -> int:
+    """The columns that the exact loss's products take at a step."""
+    return min(width, 32 if card(device).operands_in_registers and not INTERPRETED.value else 64)
 
 
 def pair_tile(slots: int) -> int:
@@ -92,9 +100,10 @@ def samples_as_rows(shape: Shape) -> bool:
 def card(device: torch.device) -> Card:
     """The interpreter gets an A100."""
     if device.type != "cuda":
-        return Card(163 * 2**10, False)
+        return Card(163 * 2**10, False, True)
     shared = triton.runtime.driver.active.utils.get_device_properties(device.index or 0)["max_shared_mem"]
-    return Card(int(shared), torch.cuda.get_device_capability(device)[0] in (10, 11))
+    generation = torch.cuda.get_device_capability(device)[0]
+    return Card(int(shared), generation in (10, 11), generation not in (9, 10, 11))
 
 
 def _preferred(kernel: str, shape: Shape) -> Tiles:
@@ -107,9 +116,11 @@ def _preferred(kernel: str, shape: Shape) -> Tiles:
             return Tiles(64, 128, width, 4, 3)
         if shape.grouped:
             return Tiles(16 if shape.omega_split else 32, 64, width, 4, 2)
-        return Tiles(32 if width == FUSED_WIDTH and (shape.x_split or shape.omega_split) else 64, 64, width, 4, 2)
+        return Tiles(32 if width == 128 and shape.omega_split else 64, 64, width, 4, 2)
     if shape.few_rows and kernel != "weights" and not shape.grouped:
         return Tiles(16, 64, min(128, width & -width), 4, 4)
+    if kernel == "sketch" and shape.grouped and shape.x_split:
+        return Tiles(64, 32, depth, 4, 2)
     if kernel == "weights" or shape.grouped:
         return Tiles(64, 64, depth, 4, 2)
     if kernel == "slopes":
@@ -143,14 +154,16 @@ def _smaller(tiles: Tiles) -> Tiles:
 @functools.cache
 def _fitted(kernel: str, shape: Shape, card: Card) -> Tiles:
     tiles = _preferred(kernel, shape)
+    if card.operands_in_registers and kernel in ("sketch", "slopes") and shape.width > 64:
+        tiles = tiles._replace(depth=min(tiles.depth, 32)) if shape.x_split or shape.omega_split else tiles
+    if card.operands_in_registers and kernel == "product":
+        tiles = tiles._replace(frequencies=32)
     while _bytes_needed(kernel, shape, tiles) > max(card.shared_memory, _SMALL_CARD):
         tiles = _smaller(tiles)
     if card.tensor_memory:
         # Triton's pipeliner miscompiles products that share an accumulator there, silently: see triton-lang/triton
         # 10821, 10993 and 10590. With one stage it does not run. Each product also takes tensor memory of its own.
         tiles = tiles._replace(frequencies=min(tiles.frequencies, 128), rows=min(tiles.rows, 128), stages=1)
-        if kernel == "fused" and shape.omega_split and shape.width == FUSED_WIDTH:
-            tiles = tiles._replace(frequencies=32, rows=32)  # Products of fewer than 64 rows stay in registers.
     return tiles
 
 

@@ -192,7 +192,9 @@ def split_kernel(
 
 
 @triton.jit(do_not_specialize=["count", "length"])
-def add_parts_kernel(parts: tl.tensor, total: tl.tensor, count: tl.int32, length: tl.int32, ON_TOP: tl.constexpr) -> None:
+def add_parts_kernel(
+    parts: tl.tensor, total: tl.tensor, count: tl.int32, length: tl.int32, ON_TOP: tl.constexpr
+) -> None:
     """The sum of ``parts`` (count, length) to ``total``, or on top of what it holds."""
     j = tl.program_id(0) * 128 + tl.arange(0, 128)
     sums = tl.zeros([8, 128], tl.float64)

@@ -51,7 +51,7 @@ class _Pairs:
             *(self.tile_sums, self.row_sums, self.slopes, self.near_tiles, self.similarities),
             *(call.n, call.rows, self.own_rows, call.data.classes, first, self.span),
             *(configuration.kernel, between, diagonal, call.bands, configuration.needs[6], self.direct),
-            *(self.dim, self.width, planes.runs, self.depth),
+            *(self.dim, self.width, planes.runs, configs.pair_depth(self.width, call.data.x.device)),
             num_warps=8,
             num_stages=self.stages,
             maxnreg=255,
