@@ -14,7 +14,7 @@ torch.manual_seed(0)
 generator = nn.Sequential(nn.Linear(4, 32), nn.SiLU(), nn.Linear(32, 32), nn.SiLU(), nn.Linear(32, 2))
 optimizer = torch.optim.Adam(generator.parameters(), 1e-2)
 bandwidths = [0.3, 1.0, 3.0]  # The wide kernel finds the ring; the narrow one sharpens it.
-mmd = fk.RFMMDLoss(bandwidth=bandwidths, num_frequencies=192)
+mmd = fk.RFMMDLoss(bandwidth=bandwidths, num_frequencies=192)  # In two dimensions, few frequencies will do.
 
 
 def exact_distance() -> float:
