@@ -8,6 +8,7 @@ torch.Size([200, 8])
 """
 
 from . import _released, compat  # noqa: F401
+from ._drift.detector import DriftDetector
 from ._features.random_features import RandomFeatures
 from ._losses.functions import mmd, rf_mmd
 from ._losses.modules import MMDLoss, RFMMDLoss
@@ -15,7 +16,6 @@ from ._losses.pool import median_bandwidth
 from ._runtime.backends import backend_info
 from ._runtime.scratch import set_scratch_limit
 from ._sketch.function import sketch
-from ._statistics.drift import DriftDetector
 from ._statistics.kid import kid
 from ._statistics.stream import Sketch
 from ._statistics.suggest import suggest_num_frequencies

@@ -3,6 +3,7 @@
 import sys
 from types import ModuleType
 
+from ._drift.detector import DriftDetector, DriftResult
 from ._features.frequencies import Frequencies
 from ._features.random_features import RandomFeatures
 from ._losses.advice import BandwidthWatch
@@ -26,6 +27,7 @@ _RELEASED_MODULES: dict[str, list[object]] = {
     "_pool": [median_bandwidth],
     "_scratch": [set_scratch_limit],
     "_sketch": [sketch],
+    "_statistics.drift": [DriftDetector, DriftResult],
     "_stream": [Sketch],
     "_suggest": [suggest_num_frequencies],
     "_two_sample": [TwoSampleResult, two_sample_test],

@@ -1,6 +1,7 @@
 """How often ``DriftDetector`` raises an alarm, and how fast, beside the exact MMD and alibi-detect's ``MMDDrift``.
 
 python -m bench.kernels.drift power DATA    # DATA holds office-caltech10/ and gas/; see docs/statistics.md
+python -m bench.kernels.drift tables DATA   # DATA holds tables/; see docs/drift.md
 python -m bench.kernels.drift level
 python -m bench.kernels.drift speed
 """
@@ -18,11 +19,18 @@ import torch
 
 import fedrf_kernels as fk
 
+from .drift_tables import table_rows
+
 Test = Callable[[np.ndarray], float]
 
 
 def _ours(reference: np.ndarray) -> Test:
     detector = fk.DriftDetector(reference)
+    return lambda window: detector.test(window).p_value
+
+
+def _ours_with_periods(reference: np.ndarray) -> Test:
+    detector = fk.DriftDetector(reference, periods=np.arange(len(reference)) % 100)
     return lambda window: detector.test(window).p_value
 
 
@@ -76,6 +84,10 @@ def _power(args: argparse.Namespace, random: np.random.Generator) -> Iterator[di
         yield {"case": case, "trials": args.trials, **alarms, "rows_auroc": f"{np.mean(ranked):.2f}" if ranked else ""}
 
 
+def _tables(args: argparse.Namespace, random: np.random.Generator) -> Iterator[dict[str, Any]]:
+    return table_rows(args.data, args.trials, random)
+
+
 def _level(args: argparse.Namespace, random: np.random.Generator) -> Iterator[dict[str, Any]]:
     for n, m in ((200, 20), (100, 200), (1100, 20), (100, 600), (100, 10_000)):
         trials = args.trials * (8 if n + m < 500 else 1 if m > 1000 else 2) // 2
@@ -89,24 +101,25 @@ def _speed(args: argparse.Namespace, random: np.random.Generator) -> Iterator[di
     torch.set_num_threads(1)
     reference, window = (random.standard_normal((rows, 64), np.float32) for rows in (20_000, 200))
     fk.backend_info()
-    for name in [name for name in DETECTORS if name != "exact MMD"]:
+    timed = {"fedrf, 100 periods": _ours_with_periods} | {name: fit for name, fit in DETECTORS.items() if fit != _exact}
+    for name, fit in timed.items():
         start = time.process_time()
-        test = DETECTORS[name](reference)
+        test = fit(reference)
         fitted = time.process_time()
         test(window)
         yield {"detector": name, "fit_s": round(fitted - start, 3), "test_s": round(time.process_time() - fitted, 3)}
 
 
 def main() -> None:
-    suites = {"power": _power, "level": _level, "speed": _speed}
+    suites = {"power": _power, "tables": _tables, "level": _level, "speed": _speed}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("suite", choices=suites)
     parser.add_argument("data", type=Path, nargs="?")
     parser.add_argument("--trials", type=int, default=100)
     parser.add_argument("--out", type=Path, default=Path("runs"), help="the folder for kernels_drift_SUITE.csv")
     args = parser.parse_args()
-    if args.suite == "power" and args.data is None:
-        parser.error("power needs the data folder")
+    if args.suite in ("power", "tables") and args.data is None:
+        parser.error(f"{args.suite} needs the data folder")
     rows = []
     for row in suites[args.suite](args, np.random.default_rng(1)):
         print(row, flush=True)

@@ -19,23 +19,19 @@ class Sample(NamedTuple):
 
 def read_sample(name: str, data: Any, columns: list[str] | None = None) -> Sample:
     """Finite rows of floats. A DataFrame's columns are put into the order of ``columns``, if those are known."""
-    own = [str(column) for column in data.columns] if hasattr(data, "columns") else None
-    if own is not None:
-        if repeated := [column for column, count in Counter(own).items() if count > 1]:
-            raise ValueError(f"{name} has several columns named {_few(repeated)}.")
-        if columns is not None and set(own) != set(columns):
-            lacking, extra = sorted(set(columns) - set(own)), sorted(set(own) - set(columns))
-            faults = [f"{what} {_few(names)}" for what, names in (("lacks", lacking), ("also has", extra)) if names]
-            raise ValueError(f"The columns differ: {name} {' and '.join(faults)}.")
-        labels, own = dict(zip(own, data.columns, strict=True)), columns or own
-        data = np.stack([_numbers(f"{name}'s column {column!r}", data[labels[column]]) for column in own], 1)
+    names = None
+    if is_frame(data):
+        labels = column_labels(name, data)
+        names = columns or list(labels)
+        match_columns(name, list(labels), names)
+        data = np.stack([read_numbers(f"{name}'s column {each!r}", data[labels[each]]) for each in names], axis=1)
     if not isinstance(data, Tensor):
         with warnings.catch_warnings(action="ignore"):  # Torch warns of read-only arrays, which are only read here.
-            data = torch.from_numpy(np.ascontiguousarray(_numbers(name, data)))
+            data = torch.from_numpy(np.ascontiguousarray(read_numbers(name, data)))
     rows = data.detach() if data.is_floating_point() or data.is_complex() else data.double()
     check_matrix(name, rows)
-    check_finite(name, rows, own)
-    return Sample(rows, own)
+    check_finite(name, rows, names)
+    return Sample(rows, names)
 
 
 def read_pair(x_name: str, x: Any, y_name: str, y: Any) -> tuple[Tensor, Tensor]:
@@ -45,11 +41,38 @@ def read_pair(x_name: str, x: Any, y_name: str, y: Any) -> tuple[Tensor, Tensor]
     return pair
 
 
-def _few(names: list[str]) -> str:
-    return ", ".join(map(repr, names[:5])) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+def is_frame(data: Any) -> bool:
+    return hasattr(data, "columns")
 
 
-def _numbers(name: str, values: Any) -> np.ndarray:
+def column_labels(name: str, frame: Any) -> dict[str, Any]:
+    """Each column's label, under its name as text. Names are what is matched and saved."""
+    counts = Counter(str(label) for label in frame.columns)
+    repeated = [column for column, count in counts.items() if count > 1]
+    if repeated:
+        raise ValueError(f"{name} has several columns named {quoted(repeated)}.")
+    return {str(label): label for label in frame.columns}
+
+
+def match_columns(name: str, found: list[str], expected: list[str]) -> None:
+    """Refuse columns that differ in more than their order."""
+    faults = []
+    if lacking := sorted(set(expected) - set(found)):
+        faults.append(f"lacks {quoted(lacking)}")
+    if extra := sorted(set(found) - set(expected)):
+        faults.append(f"also has {quoted(extra)}")
+    if faults:
+        raise ValueError(f"The columns differ: {name} {' and '.join(faults)}.")
+
+
+def quoted(names: list[str]) -> str:
+    """The first five names, for a message."""
+    shown = ", ".join(map(repr, names[:5]))
+    return f"{shown} and {len(names) - 5} more" if len(names) > 5 else shown
+
+
+def read_numbers(name: str, values: Any) -> np.ndarray:
+    """An array of floats, with NaN for gaps."""
     if np.ma.isMaskedArray(values):
         values = np.ma.filled(values.astype(float), np.nan)
     # Pandas' own dtypes have a kind too, and their gaps become NaN.

@@ -2,7 +2,18 @@ import ast
 
 from .formulas import ROOT
 
-LAYERS = ["_extension", "_runtime", "_triton", "_sketch", "_features", "_exact", "_landmarks", "_losses", "_statistics"]
+LAYERS = [
+    "_extension",
+    "_runtime",
+    "_triton",
+    "_sketch",
+    "_features",
+    "_exact",
+    "_landmarks",
+    "_losses",
+    "_statistics",
+    "_drift",
+]
 
 
 def test_the_folders_import_each_other_one_way():

@@ -4,13 +4,13 @@ import pytest
 import torch
 
 import fedrf_kernels as fk
-from fedrf_kernels._statistics import kid
+from fedrf_kernels._exact import tiles
 
 from ..formulas import double_sums
 
 
 def test_the_value_is_the_unbiased_cubic_mmd_across_tiles(monkeypatch):
-    monkeypatch.setattr(kid, "_TILE", 16)
+    monkeypatch.setattr(tiles, "TILE", 16)
     x, y = torch.rand(50, 12), torch.rand(37, 12) + 0.1
     expected = double_sums(lambda a, b: (a @ b.T / 12 + 1) ** 3, x.double(), y.double(), unbiased=True)
     result = fk.kid(x, y)
@@ -31,6 +31,31 @@ def test_the_standard_error_is_the_spread_over_fresh_samples(n, m, shift):
     results = [fk.kid(torch.randn(n, 32).relu(), (torch.randn(m, 32) + shift).relu()) for _ in range(200)]
     spread = np.std([each.value for each in results])
     assert np.mean([each.standard_error for each in results]) == pytest.approx(spread, rel=0.2)
+
+
+@pytest.mark.parametrize(("offset", "dtype"), [(100, torch.float64), (10_000, torch.float32), (1e8, torch.float64)])
+@pytest.mark.filterwarnings("error")
+def test_the_standard_error_holds_for_features_far_from_zero(offset, dtype):
+    results = [fk.kid(*(torch.randn(rows, 64, dtype=dtype) + offset for rows in (100, 60))) for _ in range(200)]
+    spread = np.std([each.value for each in results])
+    assert np.mean([each.standard_error for each in results]) == pytest.approx(spread, rel=0.2)
+
+
+@pytest.mark.filterwarnings("ignore:fedrf. real has heavy tails")
+@pytest.mark.parametrize(("offset", "wild"), [(100, 100), (0, 1e6)])
+def test_float32_keeps_the_value_far_from_zero_and_beside_a_wild_cell(offset, wild):
+    x, y = torch.randn(80, 8) + offset, torch.randn(60, 8) + offset
+    x[3, 0] = wild
+    expected = double_sums(lambda a, b: (a @ b.T / 8 + 1) ** 3, x.double(), y.double(), unbiased=True)
+    assert fk.kid(x, y).value == pytest.approx(float(expected), rel=1e-4)
+
+
+def test_heavy_tails_are_named_with_their_largest_row():
+    heavy = torch.randn(300, 16).mul(1.5).exp()
+    row = int(heavy.norm(dim=1).argmax())
+    with pytest.warns(UserWarning, match=f"generated has heavy tails.*row {row} .*too narrow") as caught:
+        fk.kid(torch.randn(300, 16).relu(), heavy)
+    assert [each.filename for each in caught] == [__file__]
 
 
 @pytest.mark.parametrize(
