@@ -24,6 +24,15 @@ def _forward(**homes: str) -> Callable[[str], Any]:
 __getattr__ = _forward(Config="config", fit="api", load="predict")
 
 # A model that was saved whole with torch.save names its classes by the modules that held them then.
-for _old, _classes in {"scaling": ["Scaler"], "backbones": ["Contrast", "Jitter", "Pixels"]}.items():
+_MOVED = {
+    "scaling": {"Scaler": "model.scaling"},
+    "backbones": dict.fromkeys(["Contrast", "Jitter", "Pixels"], "model.backbones"),
+    "model.priors": {"Priors": "evaluation.priors"},
+    "methods.once": {},
+    "methods.once.features": dict.fromkeys(["Column", "TableFeatures", "VectorFeatures"], "once.features"),
+    "methods.once.layout": dict.fromkeys(["Layout", "Placed"], "data.layout"),
+    "methods.once.network": {"OneRoundModel": "once.network"},
+}
+for _old, _homes in _MOVED.items():
     _module = sys.modules[f"fedrf.{_old}"] = ModuleType(f"fedrf.{_old}")
-    vars(_module)["__getattr__"] = _forward(**dict.fromkeys(_classes, f"model.{_old}"))
+    vars(_module)["__getattr__"] = _forward(**_homes)

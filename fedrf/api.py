@@ -11,23 +11,23 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset
 
-from fedrf.config import Config
+from fedrf.config import ONE_ROUND, Config
 from fedrf.data.datasets import count_classes, rows_of
+from fedrf.data.layout import Placed
 from fedrf.data.options import ReadOptions
-from fedrf.engines.local import federate
 from fedrf.errors import InputError, check_target, listing
+from fedrf.evaluation.priors import Priors
+from fedrf.evaluation.scoring import score
 from fedrf.federation.assessment import assess
 from fedrf.federation.averaging import class_mixes
-from fedrf.methods import ONE_ROUND, method_of
-from fedrf.methods.once.in_memory import fit_once
-from fedrf.methods.once.layout import Placed
-from fedrf.methods.once.network import OneRoundModel
-from fedrf.methods.once.solution import history_of, priors_of
+from fedrf.folder import CHECKPOINT, RESULT
+from fedrf.methods import method_of
 from fedrf.model.network import Model, trying_extractor
-from fedrf.model.priors import Priors
-from fedrf.model.scoring import score
+from fedrf.once.in_memory import fit_once
+from fedrf.once.network import OneRoundModel
+from fedrf.once.solution import history_of, priors_of
 from fedrf.predict import save_model
-from fedrf.run.folder import CHECKPOINT, RESULT
+from fedrf.run.engine import federate
 from fedrf.train import train
 
 

@@ -7,8 +7,16 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from fedrf.errors import InputError
-from fedrf.methods import METHODS, ONE_ROUND
 
+# Each method that trains in rounds, with its module and class in ``fedrf.methods``.
+METHODS = {
+    "fedrf-plus": "plus:FedRFPlus",
+    "fedrf-adapt": "adapt:FedRFAdapt",
+    "fedrf-tca": "tca:FedRFTCA",
+    "source-only": "source_only:SourceOnly",
+}
+ONE_ROUND = "fedrf-once"  # It has no rounds of gradient steps, and so is no ``Method``: see ``fedrf.once``.
+SMALLEST_GROUP = 20  # No sketch or moment of fewer distinct rows leaves a client; see docs/privacy.md.
 PRIORS = ("equal", "sources", "estimated")
 PROTOCOLS = ("I", "II", "III")
 TYPE_NAMES = {int: "a whole number", float: "a number", str: "text", bool: "true or false", tuple: "a list of names"}

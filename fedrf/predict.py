@@ -13,21 +13,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedrf.config import PRIORS, Config
+from fedrf.config import ONE_ROUND, PRIORS, Config
 from fedrf.data.client_data import unseen_notes
 from fedrf.data.formats.blocks import Block
 from fedrf.data.formats.parquet import ParquetFile
+from fedrf.data.layout import Layout, Placed
 from fedrf.data.options import NO_LABEL, ReadOptions
 from fedrf.data.reader import check_columns
 from fedrf.data.rows import rows_per_batch
 from fedrf.data.schema import Schema
 from fedrf.errors import InputError, listing, reading
-from fedrf.methods import ONE_ROUND, method_of
-from fedrf.methods.once.layout import Layout, Placed
-from fedrf.methods.once.network import OneRoundModel
+from fedrf.evaluation.priors import Priors
+from fedrf.folder import CACHE, CHECKPOINT, MODEL, MODEL_FORMAT, RESULT
+from fedrf.methods import method_of
 from fedrf.model.network import Model, build_model
-from fedrf.model.priors import Priors
-from fedrf.run.folder import CACHE, CHECKPOINT, MODEL, MODEL_FORMAT, RESULT
+from fedrf.once.network import OneRoundModel
 
 _LINKS: dict[str, Any] = {"classification": nn.Softmax(1), "multilabel": nn.Sigmoid(), "regression": nn.Identity()}
 _NOT_FINITE = "The rows hold NaN or infinity, and the model was not trained with --missing mean."

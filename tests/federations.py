@@ -6,8 +6,8 @@ from torch.utils.data import TensorDataset
 import fedrf
 from fedrf.config import Config
 from fedrf.data.rows import TensorRows
-from fedrf.engines.local import federate
 from fedrf.methods import method_of
+from fedrf.run.engine import federate
 
 QUICK = {"rounds": 8, "local_steps": 3, "feature_dim": 16, "num_frequencies": 64, "device": "cpu"}
 

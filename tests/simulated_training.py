@@ -12,8 +12,8 @@ from torch.utils.data import Subset, TensorDataset
 import fedrf
 from bench.tables.baselines import BASELINES
 from fedrf.cli import predict
+from fedrf.config import METHODS
 from fedrf.federation import client
-from fedrf.methods import METHODS
 from fedrf.model import backbones, network
 from tests.bench.test_baselines import finished, model_of
 from tests.federations import IMAGES, QUICK, clients, fit

@@ -6,7 +6,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from fedrf.methods import METHODS
+from fedrf.config import METHODS
 from fedrf.train import train
 from tests.federations import blobs, clients, federation, fit, same_weights
 

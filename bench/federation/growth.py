@@ -15,8 +15,8 @@ from bench.tables.baselines.fdan import fdan
 from bench.tables.federation import warmed_up
 from fedrf.config import Config
 from fedrf.data.rows import TensorRows
-from fedrf.engines.local import federate
 from fedrf.methods import method_of
+from fedrf.run.engine import federate
 from fedrf.train import train
 
 COLUMNS, CLASSES = 64, 10

@@ -10,15 +10,14 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from bench.federation.leakage import DELTA
-from fedrf.config import Config
+from fedrf.config import ONE_ROUND, Config
+from fedrf.data.layout import Layout
 from fedrf.data.options import ReadOptions
-from fedrf.methods import ONE_ROUND
-from fedrf.methods.once.features import TableFeatures
-from fedrf.methods.once.invitation import Invitation, Recipe, invite
-from fedrf.methods.once.layout import Layout
-from fedrf.methods.once.privacy import Budget
-from fedrf.methods.once.streams import Chunk
-from fedrf.methods.once.summary import summarize
+from fedrf.once.features import TableFeatures
+from fedrf.once.invitation import Invitation, Recipe, invite
+from fedrf.once.privacy import Budget
+from fedrf.once.streams import Chunk
+from fedrf.once.summary import summarize
 
 # Rows in a summary and its ε, or 0 for no noise. Each case has so many members in all.
 CASES, MEMBERS = ((20, 0), (100, 0), (100, 8), (100, 1)), 500

@@ -36,9 +36,9 @@ def _run(data: Path, out: Path, rounds: int) -> dict[str, Any]:
     import fedrf_kernels as fk
     from fedrf.config import Config
     from fedrf.data.discovery import find_clients
-    from fedrf.engines.local import LocalEngine
     from fedrf.run import control
     from fedrf.run.coordinator import Job, run
+    from fedrf.run.engine import LocalEngine
     from fedrf.run.site import Site
 
     seconds = {"reading": 0.0, "training": 0.0, "finishing": 0.0}

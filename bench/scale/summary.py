@@ -10,12 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from fedrf.config import Config
+from fedrf.config import ONE_ROUND, Config
 from fedrf.data.options import ReadOptions
-from fedrf.methods import ONE_ROUND
-from fedrf.methods.once.invitation import Recipe
-from fedrf.methods.once.sites import Target, summarize_files
-from fedrf.methods.once.streams import Files
+from fedrf.once.invitation import Recipe
+from fedrf.once.sites import Target, summarize_files
+from fedrf.once.streams import Files
 
 # Columns and their type. The first is summed as a table, and the second as wide rows.
 KINDS = {"table": (16, np.float32), "wide": (256, np.uint8)}

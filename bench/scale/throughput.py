@@ -18,11 +18,11 @@ import fedrf_kernels as fk
 from fedrf.config import Config
 from fedrf.data.discovery import find_clients
 from fedrf.data.feed import Feed
-from fedrf.engines.local import LocalEngine
 from fedrf.federation.server import Server
 from fedrf.federation.task import Task
 from fedrf.methods import method_of
 from fedrf.run.coordinator import Job
+from fedrf.run.engine import LocalEngine
 from fedrf.run.handshake import Handshake
 from fedrf.train import train
 

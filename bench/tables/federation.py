@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 from fedrf.config import Config
 from fedrf.data.rows import TensorRows
-from fedrf.engines.local import LocalEngine, federate
 from fedrf.federation.client import Client
 from fedrf.federation.method import Method
 from fedrf.federation.server import Server
 from fedrf.federation.task import Task
+from fedrf.run.engine import LocalEngine, federate
 from fedrf.train import train
 
 WarmUps = dict[tuple[Task, Config], dict[str | None, dict[str, Any]]]

@@ -7,7 +7,7 @@ from bench.tables.baselines import BASELINES
 from bench.tables.data import FOLDERS, LABELS, client_names
 from bench.tables.pooled import POOLED
 from bench.tables.runs import Run
-from fedrf.methods import ONE_ROUND
+from fedrf.config import ONE_ROUND
 
 Variant = dict[str, Any]
 

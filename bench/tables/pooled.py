@@ -13,7 +13,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder, StandardScaler
 
 from bench.tables.data import load
-from fedrf.model.scaling import WIDE
+from fedrf.data.moments import WIDE
 
 LINEAR, BOOSTING = POOLED = "pooled-linear", "pooled-boosting"
 

@@ -8,8 +8,8 @@ from matplotlib.figure import Figure
 from bench.tables.plan import ADAPT, PLUS
 from bench.tables.pooled import POOLED
 from bench.tables.runs import DEFAULTS
+from fedrf.config import ONE_ROUND
 from fedrf.federation.messages import TRAFFIC_KINDS
-from fedrf.methods import ONE_ROUND
 
 TITLES = {
     "resnet50": "Office-Caltech10, ResNet-50 features",

@@ -12,11 +12,11 @@ from bench.tables.baselines import BASELINES, LOCKSTEP, METHODS
 from bench.tables.data import load, skewed
 from bench.tables.federation import WarmUps, num_classes, warmed_up
 from bench.tables.pooled import POOLED, fitted_to_arrays
-from fedrf.config import Config
+from fedrf.config import ONE_ROUND, Config
 from fedrf.data.rows import TensorRows
+from fedrf.evaluation.scoring import score
 from fedrf.federation.messages import TRAFFIC_KINDS
-from fedrf.methods import ONE_ROUND, method_of
-from fedrf.model.scoring import score
+from fedrf.methods import method_of
 from fedrf.run import coordinator
 from fedrf.train import train
 

@@ -14,7 +14,7 @@ from sklearn.metrics import r2_score, roc_auc_score
 from bench.tables.pooled import POOLED, for_tables
 from bench.tables.report import markdown
 from fedrf.cli import main
-from fedrf.methods import ONE_ROUND
+from fedrf.config import ONE_ROUND
 
 DELTA = 1e-6
 SEEDS = 3

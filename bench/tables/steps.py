@@ -14,18 +14,18 @@ from bench.tables.report import markdown
 from bench.tables.runs import Run, append_row, perform, unfinished
 
 NOTHING = "nothing"
-# For each step, a name in fedrf.methods.plus and what takes its place.
+# For each step, a name in fedrf and what takes its place.
 STEPS: dict[str, tuple[str, object]] = {
-    "Recentring": ("restandardise", lambda *_: None),
-    "Neighbours": ("plan.propagate", lambda probabilities, _: probabilities),
-    "One-sided links": ("neighbours.ONE_SIDED", 0.0),
-    "Sharpening": ("plan.TEMPERATURE", 1.0),
-    "Balancing": ("plan.pull_to_sources", lambda *_: 0.0),
-    "The MMD term": ("FedRFPlus.loss", lambda self, local, *_: self.pseudo_label_loss(local)),
+    "Recentring": ("methods.plus.restandardise", lambda *_: None),
+    "Neighbours": ("methods.plus.plan.propagate", lambda probabilities, _: probabilities),
+    "One-sided links": ("adaptation.neighbours.ONE_SIDED", 0.0),
+    "Sharpening": ("methods.plus.plan.TEMPERATURE", 1.0),
+    "Balancing": ("methods.plus.plan.pull_to_sources", lambda *_: 0.0),
+    "The MMD term": ("methods.plus.FedRFPlus.loss", lambda self, local, *_: self.pseudo_label_loss(local)),
 }
 IMAGE_STEPS: dict[str, tuple[str, object]] = {
-    "Renewing the labels": ("STEPS_PER_PLAN", 10**9),
-    "Harder images": ("STRONG_JITTER", 0.1),
+    "Renewing the labels": ("methods.plus.STEPS_PER_PLAN", 10**9),
+    "Harder images": ("methods.plus.STRONG_JITTER", 0.1),
 }
 COLUMNS = {
     ("resnet50", False): "ResNet-50",
@@ -54,7 +54,7 @@ def run_steps(root: Path, results: Path) -> None:
         saved: WarmUps = {}
         for run in sharing:
             change = (STEPS | IMAGE_STEPS).get(run.without)
-            with patch(f"fedrf.methods.plus.{change[0]}", change[1]) if change else nullcontext():
+            with patch(f"fedrf.{change[0]}", change[1]) if change else nullcontext():
                 accuracy = perform(Run(data, target, 0, "fedrf-plus", skewed=run.skewed), root, saved)["accuracy"]
             append_row(run._asdict() | {"accuracy": accuracy}, results)
             print(*run, accuracy, flush=True)

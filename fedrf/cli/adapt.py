@@ -5,16 +5,16 @@ from argparse import Namespace
 from collections import Counter
 from dataclasses import fields, replace
 
+from fedrf import folder
 from fedrf.cli.arguments import given
 from fedrf.cli.train import print_summary
 from fedrf.data.options import ReadOptions
 from fedrf.errors import InputError
 from fedrf.federation.messages import TRAFFIC_KINDS
-from fedrf.methods.once.invitation import Invitation, Recipe
-from fedrf.methods.once.sites import Target, own_options
-from fedrf.methods.once.solution import other_invitation
-from fedrf.methods.once.summary import Summary
-from fedrf.run import folder
+from fedrf.once.invitation import Invitation, Recipe
+from fedrf.once.sites import Target, own_options
+from fedrf.once.solution import other_invitation
+from fedrf.once.summary import Summary
 
 logger = logging.getLogger("fedrf")
 

@@ -10,13 +10,12 @@ from scipy import ndimage
 from sklearn.datasets import load_digits
 
 import fedrf_kernels as fk
-from fedrf.config import Config
+from fedrf.config import ONE_ROUND, Config
 from fedrf.devices import choose_device
 from fedrf.errors import InputError
-from fedrf.methods import ONE_ROUND
+from fedrf.folder import REPORT
 from fedrf.report.facts import bytes_text
 from fedrf.run.coordinator import Job, run
-from fedrf.run.folder import REPORT
 
 TARGET = "rotated"
 METHODS = ("source-only", ONE_ROUND, Config.method)

@@ -15,9 +15,9 @@ from fedrf.data.options import NO_LABEL, ReadOptions
 from fedrf.data.rows import rows_per_batch
 from fedrf.devices import choose_device
 from fedrf.errors import InputError, printable
-from fedrf.methods.once.labels import Labels
-from fedrf.methods.once.scores import score
-from fedrf.methods.once.streams import Chunk, Files
+from fedrf.once.labels import Labels
+from fedrf.once.scores import score
+from fedrf.once.streams import Chunk, Files
 from fedrf.predict import load
 from fedrf.report.facts import scores_text
 

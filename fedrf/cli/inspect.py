@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fedrf import storage
 from fedrf.errors import InputError, printable
-from fedrf.methods.once import invitation, summary, words
+from fedrf.once import invitation, summary, words
 from fedrf.report.facts import bytes_text
 
 

@@ -5,12 +5,11 @@ from argparse import Namespace
 
 from fedrf import storage
 from fedrf.cli.arguments import given
-from fedrf.config import Config
+from fedrf.config import ONE_ROUND, Config
 from fedrf.data.options import ReadOptions
 from fedrf.errors import printable
-from fedrf.methods import ONE_ROUND
-from fedrf.methods.once.invitation import FORMAT, Recipe, read_ranges
-from fedrf.methods.once.sites import Target
+from fedrf.once.invitation import FORMAT, Recipe, read_ranges
+from fedrf.once.sites import Target
 from fedrf.report.facts import bytes_text
 
 logger = logging.getLogger("fedrf")

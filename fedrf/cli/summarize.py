@@ -8,11 +8,11 @@ from fedrf import storage
 from fedrf.cli.arguments import given
 from fedrf.data.options import ReadOptions
 from fedrf.errors import InputError, printable
-from fedrf.methods.once.invitation import Invitation
-from fedrf.methods.once.privacy import Budget
-from fedrf.methods.once.sites import own_options, summarize_files
-from fedrf.methods.once.streams import Files
-from fedrf.methods.once.summary import FORMAT
+from fedrf.once.invitation import Invitation
+from fedrf.once.privacy import Budget
+from fedrf.once.sites import own_options, summarize_files
+from fedrf.once.streams import Files
+from fedrf.once.summary import FORMAT
 from fedrf.report.facts import bytes_text
 
 logger = logging.getLogger("fedrf")

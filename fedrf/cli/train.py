@@ -11,8 +11,8 @@ from fedrf.config import Config
 from fedrf.data.discovery import find_clients
 from fedrf.data.options import ReadOptions
 from fedrf.errors import check_target, printable
+from fedrf.folder import REPORT
 from fedrf.report.facts import facts_of
-from fedrf.run.folder import REPORT
 
 logger = logging.getLogger("fedrf")
 

@@ -14,12 +14,12 @@ from torch import Tensor
 import fedrf_kernels as fk
 from fedrf import storage
 from fedrf.compare.space import DataSet, Kernel, Space
+from fedrf.config import SMALLEST_GROUP
 from fedrf.data.client_data import unseen_notes
 from fedrf.data.options import ReadOptions
 from fedrf.data.reader import check_columns
-from fedrf.data.shifts import SHOWN
 from fedrf.errors import InputError, listing
-from fedrf.federation.messages import SMALLEST_GROUP
+from fedrf.evaluation.shifts import SHOWN
 from fedrf_kernels._statistics.columns import column_distances, order_statistics
 
 _FORMAT = storage.Format("distance")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fedrf.data.formats import NAMES, READERS, is_image, suffix_of
 from fedrf.errors import InputError, listing, quote
-from fedrf.run.folder import CACHE, CHECKPOINT, MODEL, RESULT, SITE
+from fedrf.folder import CACHE, CHECKPOINT, MODEL, RESULT, SITE
 
 SAMPLE_NAMES = ("x", "fts", "fea", "features", "feature", "data", "images", "embeddings", "samples")
 

@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 
+from fedrf.config import ONE_ROUND
 from fedrf.data.description import Description
 from fedrf.data.formats.blocks import LABEL_NAMES, NO_CLIENT, Block, DataFile, Names, Selection, refuse_cell
 from fedrf.data.formats.cells import DATE, QUANTITY, is_missing, looks_numeric, mostly_numbers, natural
@@ -15,7 +16,6 @@ from fedrf.data.moments import Moments, Sample
 from fedrf.data.options import MAX_CATEGORIES, MAX_CLASSES
 from fedrf.data.reader import Reader, check_columns
 from fedrf.errors import InputError, gather, listing, quote
-from fedrf.methods import ONE_ROUND
 
 _NUMBER = re.compile(r"-?\d+(\.\d+)?")
 _TOTALS = ("total", "totals", "grand total", "sum")

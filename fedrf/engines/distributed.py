@@ -14,9 +14,9 @@ import torch.distributed as dist
 from fedrf.devices import choose_device
 from fedrf.engines import ranks
 from fedrf.errors import InputError, explain, quote
+from fedrf.folder import CACHE, CHECKPOINT
 from fedrf.run.control import as_tensor
 from fedrf.run.coordinator import Job, run
-from fedrf.run.folder import CACHE, CHECKPOINT
 from fedrf.run.site import Site
 
 

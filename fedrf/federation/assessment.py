@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from fedrf.data.schema import Schema
-from fedrf.data.shifts import shifted_columns
+from fedrf.evaluation.priors import Priors, calibrate
+from fedrf.evaluation.shifts import shifted_columns
 from fedrf.federation.client import Client
 from fedrf.federation.local import LABEL_SMOOTHING
-from fedrf.model.priors import Priors, calibrate
 
 logger = logging.getLogger("fedrf")
 

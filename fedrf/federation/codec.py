@@ -13,13 +13,13 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from fedrf import storage
+from fedrf.evaluation.scoring import empty_tally
 from fedrf.federation.messages import BadMessage, Message, NotFinite, Reply, Request, part_of, tensors_of
 from fedrf.federation.method import Method
 from fedrf.federation.sketches import num_groups, random_features
 from fedrf.federation.task import Task
 from fedrf.model.network import Model
 from fedrf.model.scaling import MOMENTS, Scaler
-from fedrf.model.scoring import empty_tally
 
 FORMAT_VERSION = 1
 ENVELOPE_BYTES, TENSOR_ENTRY_BYTES = 4096, 512  # Room for the header, and for each tensor's entry in the index.

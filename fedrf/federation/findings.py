@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
+from fedrf.config import SMALLEST_GROUP
+from fedrf.evaluation.scoring import is_no_better_than_chance, scores_of
 from fedrf.federation.averaging import Update, average
-from fedrf.federation.messages import SMALLEST_GROUP, Reply
+from fedrf.federation.messages import Reply
 from fedrf.federation.server import Server
 from fedrf.federation.sketches import pool
-from fedrf.model.scoring import is_no_better_than_chance, scores_of
 
 LARGE_CHANGE = 0.25  # A warning says when adaptation changes more than this share of the target's predictions.
 MOST_CLIENTS_COMPARED = 32  # A table of all pairs grows with the square, and a larger one is unreadable.

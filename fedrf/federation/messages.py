@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-SMALLEST_GROUP = 20  # No sketch or moment of fewer distinct rows leaves a client; see docs/privacy.md.
 # The kinds under which bytes are counted, each with its tensors. Whatever is not named here is "other".
 TRAFFIC_KINDS = {
     "sketch": ("sketch", "counts"),

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fedrf.data.shifts import MOST_SITES
 from fedrf.errors import InputError, MissingClients
+from fedrf.evaluation.shifts import MOST_SITES
 from fedrf.federation.channel import Channel, Exchange, ask_until
 from fedrf.federation.codec import Codec
 from fedrf.federation.messages import Action, Reply, Request, Sketches

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 import fedrf_kernels as fk
-from fedrf.config import Config
-from fedrf.federation.messages import SMALLEST_GROUP, Sketches
+from fedrf.config import SMALLEST_GROUP, Config
+from fedrf.federation.messages import Sketches
 
 BANDWIDTH = 1.0  # Features lie on the unit sphere, so one σ suits all data.
 SKETCH_ROWS = 4096  # More would shrink a sketch's sampling error far below that of its random features.

@@ -11,8 +11,8 @@ import jinja2
 import numpy as np
 from torch import Tensor
 
-from fedrf.data.shifts import describe
-from fedrf.model.scoring import View
+from fedrf.evaluation.scoring import View
+from fedrf.evaluation.shifts import describe
 from fedrf.report import figures
 from fedrf.report.facts import bytes_text, facts_of
 

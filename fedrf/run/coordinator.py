@@ -16,16 +16,16 @@ from typing import Any, Protocol
 
 from tqdm import tqdm
 
-from fedrf import storage
-from fedrf.config import Config
+from fedrf import folder, storage
+from fedrf.config import ONE_ROUND, Config
 from fedrf.data.options import ReadOptions
 from fedrf.devices import choose_device
-from fedrf.engines.local import LocalEngine
 from fedrf.errors import InputError, MissingClients, check_target, explain, listing, reading
 from fedrf.federation.server import Phase, Server
 from fedrf.federation.task import Task
-from fedrf.methods import ONE_ROUND, method_of
-from fedrf.run import folder, one_round
+from fedrf.methods import method_of
+from fedrf.run import one_round
+from fedrf.run.engine import LocalEngine
 from fedrf.run.handshake import ATTEMPTS, Handshake
 from fedrf.run.site import Site
 from fedrf.train import train

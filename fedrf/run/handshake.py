@@ -6,13 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from fedrf.config import Config
+from fedrf.config import SMALLEST_GROUP, Config
 from fedrf.data.description import Description
 from fedrf.data.schema import merge, with_flags
 from fedrf.errors import InputError, MissingClients, gather, listing, reading
 from fedrf.federation.averaging import class_mixes
 from fedrf.federation.channel import Exchange, ask_until
-from fedrf.federation.messages import SMALLEST_GROUP
 from fedrf.federation.schedule import steps_for
 from fedrf.federation.task import Task
 from fedrf.methods import method_of

@@ -9,10 +9,10 @@ from fedrf.config import Config
 from fedrf.data.options import ReadOptions
 from fedrf.errors import InputError, gather, listing, reading
 from fedrf.federation.messages import TRAFFIC_KINDS
-from fedrf.methods.once.invitation import Invitation, Recipe
-from fedrf.methods.once.sites import Target, summarize_files
-from fedrf.methods.once.streams import Files
-from fedrf.methods.once.summary import Summary, TooFewRows
+from fedrf.once.invitation import Invitation, Recipe
+from fedrf.once.sites import Target, summarize_files
+from fedrf.once.streams import Files
+from fedrf.once.summary import Summary, TooFewRows
 from fedrf.run import control
 from fedrf.run.handshake import Handshake
 

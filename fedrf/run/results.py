@@ -7,19 +7,18 @@ from pathlib import Path
 from typing import Any
 
 import fedrf_kernels as fk
-from fedrf import storage
+from fedrf import folder, storage
 from fedrf.data.client_data import ClientData
 from fedrf.data.formats.cells import class_name
 from fedrf.data.rows import Relabelled
 from fedrf.data.schema import Schema, shifted
 from fedrf.data.store import StoredRows
 from fedrf.errors import listing
+from fedrf.evaluation.scoring import score
 from fedrf.federation.assessment import assess
 from fedrf.federation.client import Client
-from fedrf.model.scoring import score
 from fedrf.predict import save_model
 from fedrf.report.page import render
-from fedrf.run import folder
 
 _LARGEST_CONFUSION = 200  # With more classes the matrix is left out, since it grows with their square.
 

@@ -8,17 +8,16 @@ from typing import Any
 
 from torch import Tensor
 
-from fedrf.config import Config
+from fedrf.config import SMALLEST_GROUP, Config
 from fedrf.data.client_data import ClientData
 from fedrf.data.options import ReadOptions
 from fedrf.data.schema import Schema
 from fedrf.errors import InputError, explain
 from fedrf.federation.client import Client
-from fedrf.federation.messages import SMALLEST_GROUP
 from fedrf.federation.task import Task
+from fedrf.folder import CACHE, MODEL
 from fedrf.methods import method_of
 from fedrf.run import control
-from fedrf.run.folder import CACHE, MODEL
 from fedrf.run.one_round import Member
 
 logger = logging.getLogger("fedrf")

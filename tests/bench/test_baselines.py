@@ -9,8 +9,8 @@ import fedrf_kernels as fk
 from bench.tables.baselines import BASELINES, LOCKSTEP, METHODS, autodial, fada, lockstep
 from bench.tables.federation import warmed_up
 from fedrf.config import Config
+from fedrf.evaluation.scoring import score
 from fedrf.methods import method_of
-from fedrf.model.scoring import score
 from fedrf.train import train
 from tests.federations import IMAGES, QUICK, SHIFTED, clients, rows_of
 

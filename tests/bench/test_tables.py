@@ -45,7 +45,7 @@ def test_the_benchmark_resumes_and_draws(tmp_path, monkeypatch, capsys):
 
 def test_each_step_can_be_taken_out_and_its_worth_is_the_loss_without_it(tmp_path, monkeypatch):
     for name, _ in (steps.STEPS | steps.IMAGE_STEPS).values():
-        pkgutil.resolve_name(f"fedrf.methods.plus.{name}")
+        pkgutil.resolve_name(f"fedrf.{name}")
     (tmp_path / FOLDERS["surf"]).mkdir(parents=True)
     for name, (x, y) in list(clients(100, columns=256, spread=9.0).items())[:2]:
         np.savez(tmp_path / FOLDERS["surf"] / name, x=x, y=y)

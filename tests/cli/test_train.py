@@ -8,8 +8,7 @@ import pytest
 import torch
 
 import fedrf
-from fedrf.config import Config
-from fedrf.methods import METHODS
+from fedrf.config import METHODS, Config
 from tests.support import QUICK, patients, refusal, succeed, write_clients
 
 SMALL = Config(rounds=4, local_steps=3, feature_dim=16, num_frequencies=32, device="cpu")

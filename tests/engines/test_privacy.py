@@ -15,14 +15,14 @@ import fedrf_kernels as fk
 from bench.federation import leakage
 from bench.federation.processes import ROOT
 from fedrf.cli import main
-from fedrf.config import Config
+from fedrf.config import SMALLEST_GROUP, Config
 from fedrf.data.description import Description
 from fedrf.data.discovery import find_clients
 from fedrf.data.options import ReadOptions
-from fedrf.engines.local import LocalEngine
-from fedrf.federation.messages import SMALLEST_GROUP, Reply
+from fedrf.federation.messages import Reply
 from fedrf.run import control
 from fedrf.run.coordinator import Job, run
+from fedrf.run.engine import LocalEngine
 from fedrf.run.site import Site
 from tests.engines.sites import TARGET, table
 

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from fedrf.errors import MissingClients
+from fedrf.evaluation.scoring import score
 from fedrf.federation.local import Progress
 from fedrf.federation.messages import Action, Reply
 from fedrf.federation.server import OLDEST_SKETCH
-from fedrf.model.scoring import score
 from fedrf.train import train
 from tests.federations import TensorRows, clients, federation, fit, same_weights
 

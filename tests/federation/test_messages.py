@@ -3,8 +3,9 @@ from dataclasses import replace
 import pytest
 import torch
 
+from fedrf.config import SMALLEST_GROUP
 from fedrf.federation import codec, messages
-from fedrf.federation.messages import SMALLEST_GROUP, BadMessage, Reply
+from fedrf.federation.messages import BadMessage, Reply
 from fedrf.federation.sketches import random_features, sketch_groups
 from fedrf.train import train
 from tests.federations import blobs, clients, federation

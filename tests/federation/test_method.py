@@ -2,7 +2,7 @@ import ast
 from pathlib import Path
 
 import fedrf
-from fedrf.methods import METHODS, ONE_ROUND
+from fedrf.config import METHODS, ONE_ROUND
 
 
 def test_no_code_outside_the_table_compares_a_methods_name():

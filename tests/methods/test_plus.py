@@ -1,9 +1,9 @@
 import pytest
 import torch
 
+from fedrf.adaptation.class_mix import estimate_mix, logit_offsets, pull_to_sources
+from fedrf.adaptation.neighbours import propagate
 from fedrf.federation.messages import Request
-from fedrf.methods.plus.class_mix import estimate_mix, logit_offsets, pull_to_sources
-from fedrf.methods.plus.neighbours import propagate
 from fedrf.train import train
 from tests.federations import SHIFTED, blobs, clients, federation, fit, same_weights
 

@@ -10,8 +10,8 @@ import torch
 from fedrf.cli import main
 from fedrf.config import Config
 from fedrf.data.discovery import find_clients
-from fedrf.data.shifts import shifted_columns
 from fedrf.data.survey import are_amounts
+from fedrf.evaluation.shifts import shifted_columns
 from fedrf.federation.averaging import Update, average
 from fedrf.federation.schedule import steps_for
 from fedrf.methods import method_of

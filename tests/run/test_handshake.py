@@ -4,9 +4,9 @@ from dataclasses import replace
 from fedrf.config import Config
 from fedrf.data.discovery import find_clients
 from fedrf.data.options import ReadOptions
-from fedrf.engines.local import LocalEngine
 from fedrf.run import control
 from fedrf.run.coordinator import Job, run
+from fedrf.run.engine import LocalEngine
 from fedrf.run.site import Site
 
 SMALL = Config(rounds=4, local_steps=3, feature_dim=16, num_frequencies=32)

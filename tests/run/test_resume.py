@@ -10,9 +10,8 @@ from random import Random
 
 import pytest
 
-from fedrf import storage
+from fedrf import folder, storage
 from fedrf.federation.server import Server
-from fedrf.run import folder
 from tests.support import QUICK, command, patients, refusal, succeed, write_clients
 
 FLAGS = (*QUICK, "--rounds", 6, "--protocol", "II", "--message-loss", 0.2, "--checkpoint-seconds", 0)

@@ -11,8 +11,8 @@ from fedrf.data.options import ReadOptions
 from fedrf.engines.flower.settings import read_settings
 from fedrf.errors import explain
 from fedrf.federation.messages import BadMessage
+from fedrf.folder import SITE, SITE_FORMAT, SITE_LOCK
 from fedrf.run import control
-from fedrf.run.folder import SITE, SITE_FORMAT, SITE_LOCK
 from fedrf.run.site import Site
 
 _SETTINGS = {"data": str, "out": str, "device": "auto"}

@@ -16,8 +16,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim.swa_utils import update_bn
 
 import fedrf_kernels as fk
+from fedrf.adaptation.class_mix import sampling_error, unexplained
 from fedrf.federation.messages import Sketches
-from fedrf.methods.plus.class_mix import sampling_error, unexplained
 from fedrf.model.network import Model
 from fedrf.model.scaling import Scaler, moments_of
 

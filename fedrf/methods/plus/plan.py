@@ -8,8 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 import fedrf_kernels as fk
-from fedrf.federation.messages import Sketches
-from fedrf.methods.plus.class_mix import (
+from fedrf.adaptation.class_mix import (
     Estimate,
     balanced,
     estimate_mix,
@@ -18,7 +17,8 @@ from fedrf.methods.plus.class_mix import (
     sampling_error,
     unexplained,
 )
-from fedrf.methods.plus.neighbours import agreement, propagate
+from fedrf.adaptation.neighbours import agreement, propagate
+from fedrf.federation.messages import Sketches
 from fedrf.model.network import Model
 from fedrf.model.scaling import is_measured
 

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from fedrf.report import figures
-from tests.methods.once.exchange import invite, summarize
+from tests.once.exchange import invite, summarize
 from tests.support import patients, write_clients
 
 

@@ -11,26 +11,25 @@ import torch
 from torch import Tensor
 
 import fedrf_kernels as fk
-from fedrf.config import Config
+from fedrf.config import SMALLEST_GROUP, Config
 from fedrf.data.formats.blocks import are_sparse
 from fedrf.data.formats.cells import natural
+from fedrf.data.layout import Layout
 from fedrf.data.options import ReadOptions
 from fedrf.data.reader import check_columns
 from fedrf.data.survey import amounts_note, are_amounts, no_labels, survey
 from fedrf.errors import InputError, listing
-from fedrf.federation.messages import SMALLEST_GROUP
-from fedrf.methods.once.fitting import NEIGHBOUR_ROWS
-from fedrf.methods.once.invitation import Invitation, Recipe, invite, invite_publicly
-from fedrf.methods.once.labels import Labels
-from fedrf.methods.once.layout import Layout
-from fedrf.methods.once.network import Embedding, OneRoundModel, frozen_backbone
-from fedrf.methods.once.privacy import Budget
-from fedrf.methods.once.scores import score
-from fedrf.methods.once.solution import history_of, priors_of, solve
-from fedrf.methods.once.streams import Chunk, Files, Stream, sample_of
-from fedrf.methods.once.summary import Summary, summarize
+from fedrf.folder import RESULT_FORMAT
 from fedrf.model.backbones import image_size
-from fedrf.run.folder import RESULT_FORMAT
+from fedrf.once.fitting import NEIGHBOUR_ROWS
+from fedrf.once.invitation import Invitation, Recipe, invite, invite_publicly
+from fedrf.once.labels import Labels
+from fedrf.once.network import Embedding, OneRoundModel, frozen_backbone
+from fedrf.once.privacy import Budget
+from fedrf.once.scores import score
+from fedrf.once.solution import history_of, priors_of, solve
+from fedrf.once.streams import Chunk, Files, Stream, sample_of
+from fedrf.once.summary import Summary, summarize
 
 logger = logging.getLogger("fedrf")
 

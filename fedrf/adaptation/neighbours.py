@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedrf.model.scaling import WIDE
+from fedrf.data.moments import WIDE
 
 NEIGHBOURS = 7
 ONE_SIDED = 0.03  # Weight of a link that only one of its rows chose. Mutual links keep hubs from spreading a class.

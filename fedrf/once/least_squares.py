@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedrf.methods.once.calibration import class_logits, label_logits
-from fedrf.methods.once.features import TableFeatures
-from fedrf.methods.once.fitting import NEIGHBOUR_ROWS, STEPS, Fit, Linear, left_out, nearly_best, pseudo_labels
-from fedrf.methods.once.table_sums import TableSums
+from fedrf.once.calibration import class_logits, label_logits
+from fedrf.once.features import TableFeatures
+from fedrf.once.fitting import NEIGHBOUR_ROWS, STEPS, Fit, Linear, left_out, nearly_best, pseudo_labels
+from fedrf.once.table_sums import TableSums
 
 # The candidates: the penalty for each row, and how many times that the Fourier features get.
 PENALTIES = torch.logspace(-5, 0, 11, dtype=torch.float64)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedrf.model.priors import SMALLEST_SHARE, bias_for
+from fedrf.evaluation.priors import SMALLEST_SHARE, bias_for
 
 RIDGE = 100.0  # The penalty is this many times the part of the target's sketch that no mix explains.
 RARE = 0.4  # A class is rare if it has at most this fraction of an equal share.
@@ -38,7 +38,7 @@ def estimate_mix(per_class: Tensor, counts: Tensor, rows: Tensor, predicted: Ten
         return Estimate(None, interval)
     sketches, own, sizes = per_class.double().numpy(), rows.double().numpy(), counts.double().numpy()[free]
     columns, wanted = sketches[free].T, own.mean(0) - shares[~free] @ sketches[~free]
-    fit = _fit_shares(columns, wanted, total)
+    fit = fit_shares(columns, wanted, total)
     shift = np.linalg.norm(columns @ fit - wanted)
 
     centred = columns - columns.mean(1, keepdims=True)
@@ -55,14 +55,14 @@ def estimate_mix(per_class: Tensor, counts: Tensor, rows: Tensor, predicted: Ten
         return Estimate(None, interval)
     ridge = np.sqrt(RIDGE) * shift
     stacked = np.vstack([columns, ridge * np.eye(len(fit))])
-    shares[free] = _fit_shares(stacked, np.append(wanted, ridge * shares[free]), total)
+    shares[free] = fit_shares(stacked, np.append(wanted, ridge * shares[free]), total)
     return Estimate(torch.from_numpy(shares).float(), interval)
 
 
 def unexplained(per_class: Tensor, target: Tensor) -> float:
     """The squared distance from the target's sketch to the nearest mix of these sketches."""
     columns, wanted = per_class.T.double().numpy(), target.double().numpy()
-    return float(np.square(columns @ _fit_shares(columns, wanted, 1.0) - wanted).sum())
+    return float(np.square(columns @ fit_shares(columns, wanted, 1.0) - wanted).sum())
 
 
 def sampling_error(counts: Tensor, rows: int) -> float:
@@ -70,7 +70,7 @@ def sampling_error(counts: Tensor, rows: int) -> float:
     return 1 / rows + 1 / int(counts.sum())
 
 
-def _fit_shares(columns: np.ndarray, wanted: np.ndarray, total: float) -> np.ndarray:
+def fit_shares(columns: np.ndarray, wanted: np.ndarray, total: float) -> np.ndarray:
     """Least squares over non-negative shares that add up to ``total``, which one heavy equation enforces."""
     from scipy.optimize import nnls  # Only the target needs it, once.
 

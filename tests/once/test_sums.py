@@ -5,12 +5,12 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from fedrf.methods.once import least_squares
-from fedrf.methods.once.features import Column, TableFeatures, VectorFeatures
-from fedrf.methods.once.streams import sample_of
-from fedrf.methods.once.table_sums import TableSums
-from fedrf.methods.once.vector_sums import VectorSums
-from tests.methods.once.exchange import wide
+from fedrf.once import least_squares
+from fedrf.once.features import Column, TableFeatures, VectorFeatures
+from fedrf.once.streams import sample_of
+from fedrf.once.table_sums import TableSums
+from fedrf.once.vector_sums import VectorSums
+from tests.once.exchange import wide
 
 
 def table(rows=300):

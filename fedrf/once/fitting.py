@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from fedrf.methods.plus.neighbours import propagate
+from fedrf.adaptation.neighbours import propagate
 
 MOST_FOLDS = 8  # With more sources, several are left out at a time.
 NEIGHBOUR_ROWS = 4096  # The target adapts on at most this many of its rows.

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 import fedrf
-from fedrf.methods.once import network, summary
 from fedrf.model.backbones import Backbone
-from tests.methods.once.exchange import SMALL, invite, result_of, summarize, wide
+from fedrf.once import network, summary
+from tests.once.exchange import SMALL, invite, result_of, summarize, wide
 from tests.support import ODD_NAMES, patients, refusal, succeed, write_clients
 
 ONCE = ("--method", "fedrf-once", *SMALL)

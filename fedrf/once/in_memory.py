@@ -10,18 +10,18 @@ from torch import Tensor, nn
 
 from fedrf.config import Config
 from fedrf.data.formats.blocks import Names
+from fedrf.data.layout import Layout
 from fedrf.data.options import ReadOptions
 from fedrf.data.rows import Rows, rows_per_batch
 from fedrf.federation.messages import TRAFFIC_KINDS
-from fedrf.methods.once.invitation import Invitation, Recipe, invite
-from fedrf.methods.once.labels import Labels
-from fedrf.methods.once.layout import Layout
-from fedrf.methods.once.network import Embedding, OneRoundModel, frozen_backbone
-from fedrf.methods.once.scores import score
-from fedrf.methods.once.solution import solve
-from fedrf.methods.once.streams import Chunk, sample_of
-from fedrf.methods.once.summary import Summary, TooFewRows, summarize
 from fedrf.model.network import frozen_copy, trying_extractor
+from fedrf.once.invitation import Invitation, Recipe, invite
+from fedrf.once.labels import Labels
+from fedrf.once.network import Embedding, OneRoundModel, frozen_backbone
+from fedrf.once.scores import score
+from fedrf.once.solution import solve
+from fedrf.once.streams import Chunk, sample_of
+from fedrf.once.summary import Summary, TooFewRows, summarize
 
 logger = logging.getLogger("fedrf")
 

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from fedrf.config import Config
 from fedrf.devices import choose_device
 from fedrf.errors import InputError
-from fedrf.methods.once.features import Features, features_from
-from fedrf.methods.once.fitting import Linear
 from fedrf.model.backbones import SMALL_CNN, build_backbone
 from fedrf.model.network import frozen_copy
+from fedrf.once.features import Features, features_from
+from fedrf.once.fitting import Linear
 
 _IMAGES_PER_BATCH = 32
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 import fedrf_kernels as fk
-from fedrf.methods.once.features import VectorFeatures
-from fedrf.methods.once.packing import NOISE_DEVIATIONS, TOLERANCE, pack_rows, pick, require, rows_in, tensor_in
+from fedrf.once.features import VectorFeatures
+from fedrf.once.packing import NOISE_DEVIATIONS, TOLERANCE, pack_rows, pick, require, rows_in, tensor_in
 
 SENT_DIRECTIONS, KEPT_DIRECTIONS = 16, 40
 SIDE_WEIGHT = 0.3  # Counts and sketches are scaled by this before privacy noise is added, so the means get less of it.

@@ -12,19 +12,19 @@ import torch
 from torch import Tensor
 
 from fedrf import storage
+from fedrf.config import SMALLEST_GROUP
 from fedrf.data.formats.cells import class_name, is_missing, mostly_numbers, natural, value_name
 from fedrf.data.options import MAX_CLASSES
 from fedrf.data.survey import are_measurements, totals_among
 from fedrf.errors import InputError, listing, reading
-from fedrf.federation.messages import SMALLEST_GROUP
-from fedrf.methods.once import discriminant, least_squares, privacy
-from fedrf.methods.once.features import Features, TableFeatures
-from fedrf.methods.once.invitation import Invitation, Recipe
-from fedrf.methods.once.labels import Labels
-from fedrf.methods.once.packing import require, tensor_in
-from fedrf.methods.once.streams import Chunk, Stream, labelled
-from fedrf.methods.once.table_sums import TableSums
-from fedrf.methods.once.vector_sums import VectorSums
+from fedrf.once import discriminant, least_squares, privacy
+from fedrf.once.features import Features, TableFeatures
+from fedrf.once.invitation import Invitation, Recipe
+from fedrf.once.labels import Labels
+from fedrf.once.packing import require, tensor_in
+from fedrf.once.streams import Chunk, Stream, labelled
+from fedrf.once.table_sums import TableSums
+from fedrf.once.vector_sums import VectorSums
 
 FORMAT = storage.Format("summary")
 FOLDS = 3

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedrf.data.shifts import MOST_SITES, shifted_columns
+from fedrf.data.layout import Layout
+from fedrf.evaluation.shifts import MOST_SITES, shifted_columns
 from fedrf.federation.findings import USELESS
-from fedrf.methods.once.features import TableFeatures
-from fedrf.methods.once.layout import Layout
-from fedrf.methods.once.least_squares import _ridge
-from fedrf.methods.once.table_sums import TableSums
+from fedrf.once.features import TableFeatures
+from fedrf.once.least_squares import _ridge
+from fedrf.once.table_sums import TableSums
 
 _COMPARED_ROWS = 8192
 

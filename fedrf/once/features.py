@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import fedrf_kernels as fk
-from fedrf.model.scaling import WIDE
+from fedrf.data.moments import WIDE
 
 TABLE_WIDTH = 840  # The triangle of a Gram matrix this wide takes 0.7 MB.
 ADDITIVE_WIDTH = 520  # Of these, at most so many stand for single columns, unless there are too many columns.

@@ -12,16 +12,16 @@ from fedrf.data.formats.cells import natural
 from fedrf.data.options import MAX_CLASSES
 from fedrf.data.schema import class_notes
 from fedrf.errors import InputError, gather, listing, quote, reading
+from fedrf.evaluation.priors import Priors
 from fedrf.federation.findings import LARGE_CHANGE, MOST_CLIENTS_COMPARED
-from fedrf.methods.once import discriminant, least_squares
-from fedrf.methods.once.checks import chance_notes, left_out_scores, shifts_of
-from fedrf.methods.once.features import Features, TableFeatures
-from fedrf.methods.once.fitting import NEIGHBOUR_ROWS, Fit
-from fedrf.methods.once.invitation import Invitation
-from fedrf.methods.once.packing import NOISE_DEVIATIONS, pick
-from fedrf.methods.once.summary import Summary
-from fedrf.methods.once.vector_sums import SIDE_WEIGHT
-from fedrf.model.priors import Priors
+from fedrf.once import discriminant, least_squares
+from fedrf.once.checks import chance_notes, left_out_scores, shifts_of
+from fedrf.once.features import Features, TableFeatures
+from fedrf.once.fitting import NEIGHBOUR_ROWS, Fit
+from fedrf.once.invitation import Invitation
+from fedrf.once.packing import NOISE_DEVIATIONS, pick
+from fedrf.once.summary import Summary
+from fedrf.once.vector_sums import SIDE_WEIGHT
 
 
 class Solution(NamedTuple):

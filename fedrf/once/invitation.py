@@ -14,13 +14,13 @@ import numpy as np
 from torch import Tensor
 
 from fedrf import storage
-from fedrf.config import Config
+from fedrf.config import ONE_ROUND, SMALLEST_GROUP, Config
 from fedrf.data.formats.cells import natural, value_name
+from fedrf.data.layout import Layout
+from fedrf.data.moments import WIDE
 from fedrf.data.options import ReadOptions
 from fedrf.errors import InputError, listing, quote, reading
-from fedrf.federation.messages import SMALLEST_GROUP
-from fedrf.methods import ONE_ROUND
-from fedrf.methods.once.features import (
+from fedrf.once.features import (
     MOST_CATEGORIES,
     MOST_TABLE_COLUMNS,
     Column,
@@ -30,8 +30,6 @@ from fedrf.methods.once.features import (
     features_from,
     knots_per_column,
 )
-from fedrf.methods.once.layout import Layout
-from fedrf.model.scaling import WIDE
 
 FORMAT = storage.Format("invitation")
 EVERY_COLUMN = "*"

@@ -8,7 +8,8 @@ from scipy.optimize import brentq
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedrf.methods.once.fitting import (
+from fedrf.adaptation.class_mix import fit_shares
+from fedrf.once.fitting import (
     STEPS,
     Fit,
     Linear,
@@ -17,8 +18,7 @@ from fedrf.methods.once.fitting import (
     pseudo_labels,
     unit_margin,
 )
-from fedrf.methods.once.vector_sums import VectorSums
-from fedrf.methods.plus.class_mix import _fit_shares
+from fedrf.once.vector_sums import VectorSums
 
 # The candidates: how far the covariance is shrunk to a sphere, and the factor on the scores.
 SHRINKAGES = torch.tensor([0.1, 0.3, 0.5, 0.7, 0.85, 0.95], dtype=torch.float64)
@@ -127,7 +127,7 @@ def _votes(sources: Sequence[VectorSums], even: Classes, x: Tensor, labels: Tens
 
     each = torch.stack([layout(torch.where(s.counts[:, None] > 0, s.means, even.means)) for s in sources], 1)
     wanted = layout((F.normalize(labels, p=1, dim=0).T @ x).double())
-    found = torch.from_numpy(_fit_shares(each.numpy(), wanted.numpy(), 1.0))
+    found = torch.from_numpy(fit_shares(each.numpy(), wanted.numpy(), 1.0))
     return (1 - _LEAST_VOTE) * found + _LEAST_VOTE / len(sources)
 
 

@@ -13,13 +13,13 @@ from torch import Tensor
 
 from fedrf.data.formats.blocks import Names, refuse_cell
 from fedrf.data.formats.tables import TableFile
+from fedrf.data.layout import Layout
 from fedrf.data.options import NO_LABEL, ReadOptions
 from fedrf.data.reader import Reader
 from fedrf.data.schema import Schema
 from fedrf.data.survey import no_labels
 from fedrf.errors import InputError, listing
-from fedrf.methods.once.labels import Labels
-from fedrf.methods.once.layout import Layout
+from fedrf.once.labels import Labels
 
 CHUNK_ROWS = 6144
 _SAMPLE_ROWS, _SAMPLE_NUMBERS = 1 << 16, 1 << 23

@@ -10,9 +10,9 @@ from torch.nn import functional as F
 
 from fedrf.data.schema import shifted
 from fedrf.errors import listing
-from fedrf.methods.once.labels import Labels
-from fedrf.methods.once.streams import Chunk, Stream, labelled
-from fedrf.model.scoring import add_to_tally, empty_tally, scores_of
+from fedrf.evaluation.scoring import add_to_tally, empty_tally, scores_of
+from fedrf.once.labels import Labels
+from fedrf.once.streams import Chunk, Stream, labelled
 
 BINS = 10
 _SHOWN_ROWS = 1500

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedrf.methods.once.fitting import Linear
-from fedrf.methods.once.table_sums import TableSums
+from fedrf.once.fitting import Linear
+from fedrf.once.table_sums import TableSums
 
 _STIFFNESS = 10.0  # The target's few rows may move a weight by about a fifth of a logit.
 _TILT = 0.01  # A target unlike its sources would need extreme weights, which this penalty forbids.

@@ -3,11 +3,11 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from fedrf.methods.once import privacy, summary
-from fedrf.methods.once.features import Column, TableFeatures, VectorFeatures
-from fedrf.methods.once.streams import Chunk
-from fedrf.methods.once.vector_sums import VectorSums
-from tests.methods.once.exchange import invite, result_of, summarize, wide
+from fedrf.once import privacy, summary
+from fedrf.once.features import Column, TableFeatures, VectorFeatures
+from fedrf.once.streams import Chunk
+from fedrf.once.vector_sums import VectorSums
+from tests.once.exchange import invite, result_of, summarize, wide
 from tests.support import patients, refusal, succeed, write_clients
 
 pytest.importorskip("opendp")

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedrf.methods.once.features import TableFeatures
-from fedrf.methods.once.packing import NOISE_DEVIATIONS, TOLERANCE, pack_rows, pick, require, tensor_in
+from fedrf.once.features import TableFeatures
+from fedrf.once.packing import NOISE_DEVIATIONS, TOLERANCE, pack_rows, pick, require, tensor_in
 
 _STRIPS = 4
 

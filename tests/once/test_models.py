@@ -8,8 +8,8 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import fedrf
-from fedrf.methods.once import discriminant
-from tests.methods.once.exchange import config, fit, wide
+from fedrf.once import discriminant
+from tests.once.exchange import config, fit, wide
 
 NAMES = ("a", "b", "target")
 

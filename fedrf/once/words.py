@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
+from fedrf.config import SMALLEST_GROUP
 from fedrf.errors import InputError, listing, quote
-from fedrf.federation.messages import SMALLEST_GROUP
-from fedrf.methods.once.features import TableFeatures
-from fedrf.methods.once.invitation import Invitation, Recipe
-from fedrf.methods.once.sites import small_classes
-from fedrf.methods.once.summary import Summary
+from fedrf.once.features import TableFeatures
+from fedrf.once.invitation import Invitation, Recipe
+from fedrf.once.sites import small_classes
+from fedrf.once.summary import Summary
 
 _ALL = 10**6
 _PARTS = {

@@ -11,12 +11,12 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
+from fedrf.config import SMALLEST_GROUP
 from fedrf.errors import InputError
-from fedrf.federation.messages import SMALLEST_GROUP
-from fedrf.methods.once.features import TableFeatures
-from fedrf.methods.once.streams import Chunk
-from fedrf.methods.once.table_sums import TableSums
-from fedrf.methods.once.vector_sums import SIDE_WEIGHT, VectorSums
+from fedrf.once.features import TableFeatures
+from fedrf.once.streams import Chunk
+from fedrf.once.table_sums import TableSums
+from fedrf.once.vector_sums import SIDE_WEIGHT, VectorSums
 from fedrf_kernels._statistics.privacy import add_gaussian_noise
 
 NAMING_SHARE = 0.2  # Of ε, to choose the class names that may be told, unless they are public. That takes half of δ.
