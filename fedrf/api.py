@@ -1,4 +1,4 @@
-"""Training from Python, in one process."""
+"""Training from Python, in one process. It takes the steps of ``fedrf train``, on data sets in place of files."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -7,28 +7,24 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 from torch.utils.data import Dataset
 
-from fedrf.config import ONE_ROUND, Config
-from fedrf.data.datasets import count_classes, rows_of
+from fedrf.config import Config
+from fedrf.data.datasets import Samples, rows_of
 from fedrf.data.layout import Placed
 from fedrf.data.options import ReadOptions
+from fedrf.data.rows import Rows
+from fedrf.devices import choose_device
 from fedrf.errors import InputError, check_target, listing
 from fedrf.evaluation.priors import Priors
-from fedrf.evaluation.scoring import score
-from fedrf.federation.assessment import assess
-from fedrf.federation.averaging import class_mixes
-from fedrf.folder import CHECKPOINT, RESULT
-from fedrf.methods import method_of
-from fedrf.model.network import Model, trying_extractor
-from fedrf.once.in_memory import fit_once
+from fedrf.folder import CHECKPOINT, MODEL, RESULT, locked
+from fedrf.model.network import Model, check_shape
 from fedrf.once.network import OneRoundModel
-from fedrf.once.solution import history_of, priors_of
 from fedrf.predict import save_model
-from fedrf.run.engine import federate
-from fedrf.train import train
+from fedrf.run.coordinator import run_without_folder
+from fedrf.run.engine import LocalEngine
+from fedrf.run.site import Site
 
 
 class _Recipe(NamedTuple):
@@ -73,16 +69,18 @@ class Result:
         if self._recipe is None or not isinstance(self.model, Model | OneRoundModel):
             raise ValueError("This result lacks its settings, as those of the first release do. Call fit again.")
         out, (config, shape, own_extractor, priors) = Path(folder), self._recipe
-        if (out / RESULT).exists() or (out / CHECKPOINT).exists():
-            raise InputError(f"{out} holds a run of fedrf train, whose report would no longer be true. Save elsewhere.")
         schema = Placed.of_samples(shape, images=not own_extractor)
         outputs = len(self.model.bias) if isinstance(self.model, OneRoundModel) else self.model.classifier.out_features
         schema = replace(
             schema, columns=_names("columns", columns, len(schema.columns)), classes=_names("classes", classes, outputs)
         )
-        out.mkdir(parents=True, exist_ok=True)
         samples = {"shape": shape, "own_extractor": own_extractor}
-        save_model(out, self.model, config, schema, ReadOptions(), priors, samples)
+        with locked(out):
+            if (out / RESULT).exists() or (out / CHECKPOINT).exists():
+                raise InputError(
+                    f"{out} holds a run of fedrf train, whose report would no longer be true. Save elsewhere."
+                )
+            save_model(out / MODEL, self.model, config, schema, ReadOptions(), priors, samples)
 
 
 def _names(kind: str, given: Sequence[str] | None, count: int) -> list[str]:
@@ -126,22 +124,32 @@ def fit(
     if len(rows) < len(clients):
         raise ValueError(f"Two clients have the same name as text: {listing(clients, 20, repr)}.")
     check_target(target, rows)
+    shape = _common_shape(rows, target, extractor)
+    device = choose_device(config.device)
+    if num_classes is not None and num_classes < 2 and config.task == Config.task:
+        raise ValueError(f"Training needs at least two classes, but num_classes is {num_classes}.")
+
     given = None if num_classes is None else int(num_classes)
-    counts = count_classes(rows, target, given) if config.task == Config.task else []
-    shape, num_classes = rows[target].shape, len(counts[0]) if counts else 0
-    if config.method == ONE_ROUND:
-        solved, found = fit_once(rows, target, extractor, num_classes, config)
-        recipe = _Recipe(config, shape, extractor is not None, priors_of(found, config.task))
-        return Result(solved, (found["target_scores"] or {}).get("accuracy"), found, history_of(found), recipe)
-    server, engine = federate(rows, target, num_classes, method_of(config), extractor)
-    server.findings |= class_mixes(counts, config.weight_cap)
-    for name, client in engine.clients.items():
-        with trying_extractor(f"the samples of {name}"), torch.no_grad():
-            client.model(next(rows[name].scan(2)).x)
-    history = list(train(server, engine))
-    model = engine.clients[target].model
-    scores = score(model, rows[target])
-    accuracy = scores["accuracy"] if scores else None
-    found, priors = assess(engine.clients[target], Placed.of_samples(shape), server.summary(), server.moments)
-    recipe = _Recipe(config, shape, extractor is not None, priors)
-    return Result(model, accuracy, found | {"target_scores": scores}, history, recipe)
+    sites = {
+        name: Site(name, Samples(own, extractor, given), ReadOptions(), None, device=config.device)
+        for name, own in rows.items()
+    }
+    run_without_folder(LocalEngine(sites), list(sites), target, config, extractor)
+    outcome = sites[target].outcome
+    assert outcome is not None
+    summary = outcome.result(most_classes=None)
+    summary["input"]["shape"] = list(shape)
+    model = outcome.model.to(device) if isinstance(outcome.model, OneRoundModel) else outcome.model
+    recipe = _Recipe(config, shape, extractor is not None, outcome.priors)
+    return Result(model, summary["target_accuracy"], summary, outcome.history, recipe)
+
+
+def _common_shape(rows: Mapping[str, Rows], target: str, extractor: nn.Module | None) -> tuple[int, ...]:
+    shapes = {name: own.shape for name, own in rows.items()}
+    shape = shapes[target]
+    for name, own in shapes.items():
+        if own != shape:
+            raise ValueError(f"{name} has samples of shape {own}, but the target has {shape}.")
+    if extractor is None:
+        check_shape(shape)
+    return shape

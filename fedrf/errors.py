@@ -8,6 +8,9 @@ from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
+# Control characters, Unicode's line breaks and overrides of direction, and halves of a character.
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
 
 class InputError(ValueError):
     """Bad data or settings. The message names the thing, the cause and the way out."""
@@ -17,9 +20,9 @@ class MissingClients(RuntimeError):
     """The run cannot go on without these clients. The server's state is whole: save it, and resume later."""
 
 
-def printable(text: str) -> str:
-    """A user's text with line breaks and terminal codes spelt out."""
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+def printable(text: str, *, keep: str = "") -> str:
+    """A user's text with its line breaks, terminal codes and changes of direction spelt out, but for ``keep``."""
+    return _CONTROL.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
 
 
 def quote(text: object) -> str:
@@ -48,13 +51,13 @@ def gather(notes: Iterable[str]) -> list[str]:
     ]
 
 
-def optional(module: str, path: Path) -> ModuleType:
+def optional(module: str, path: Path, extra: str = "formats") -> ModuleType:
     """A library that only some formats need."""
     try:
         return import_module(module)
     except ImportError:
         package = {"arff": "liac-arff"}.get(module, module.replace("_", "-"))
-        raise InputError(f"Reading {path} needs {package}: pip install 'fedrf[formats]'.") from None
+        raise InputError(f"Reading {path} needs {package}: pip install 'fedrf[{extra}]'.") from None
 
 
 def check_target(target: str, clients: Collection[str]) -> None:

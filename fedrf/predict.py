@@ -14,16 +14,17 @@ import torch
 from torch import Tensor, nn
 
 from fedrf.config import ONE_ROUND, PRIORS, Config
-from fedrf.data.client_data import unseen_notes
-from fedrf.data.formats.blocks import Block
 from fedrf.data.formats.parquet import ParquetFile
+from fedrf.data.labels import Use
 from fedrf.data.layout import Layout, Placed
 from fedrf.data.options import NO_LABEL, ReadOptions
-from fedrf.data.reader import check_columns
+from fedrf.data.reader import Reader, Shards
 from fedrf.data.rows import rows_per_batch
 from fedrf.data.schema import Schema
+from fedrf.data.stream import Stream
 from fedrf.errors import InputError, listing, reading
 from fedrf.evaluation.priors import Priors
+from fedrf.evaluation.shifts import comparable, shifted_columns
 from fedrf.folder import CACHE, CHECKPOINT, MODEL, MODEL_FORMAT, RESULT
 from fedrf.methods import method_of
 from fedrf.model.network import Model, build_model
@@ -102,13 +103,10 @@ class Classifier(nn.Module):
         if not hasattr(samples, "to_parquet"):
             x = self._prepare(samples)  # It refuses what the model cannot take.
             return torch.from_numpy(np.asarray(samples).astype(np.float64)) if self.columns else x
-        layout, names = (
-            Layout.of(self.columns, self._schema.categories),
-            [*self._schema.numbers, *self._schema.categories],
-        )
-        parts = [np.empty((0, len(names))), *map(layout.encode, self._blocks(samples))]
+        layout = Layout.of(self.columns, self._schema.categories)
+        names = [*layout.numbers, *layout.categories]
         places = {name: place for place, name in enumerate(names)}
-        return torch.from_numpy(np.concatenate(parts)[:, [places[name] for name in self.columns]]).contiguous()
+        return self._encoded(samples, layout)[:, [places[name] for name in self.columns]].double().contiguous()
 
     def _checked_prior(self, prior: str | None) -> str | None:
         if prior is None:
@@ -126,11 +124,22 @@ class Classifier(nn.Module):
     def _for_prior(self, logits: Tensor, prior: str | None) -> Tensor:
         return self._priors.apply(logits, prior) if self._priors and prior else logits
 
-    def _reading(self, flags: Mapping[str, Any]) -> ReadOptions:
-        """The options for a file: those of training, with these flags."""
+    def _stream(self, path: Path, flags: Mapping[str, Any], use: Use = Use.NONE, id: str = "") -> Stream:
+        """A file's rows, read with the options of training and these flags. Only a score may refuse them at the end."""
         if not (self.columns or self._schema.image_size):
             raise InputError("This model takes tensors of its own shape, not files. Use fedrf.load.")
-        return replace(self._options, **{**flags, "ignore": (*self._options.ignore, *flags.get("ignore", ()))})
+        options = replace(self._options, **{**flags, "ignore": (*self._options.ignore, *flags.get("ignore", ()))})
+        if use is Use.SCORE:
+            options = replace(options, label=options.label.replace(NO_LABEL, ""))
+        pads = flags.get("missing") == "mean"  # Only on request, since a lost column is usually a mistake.
+        how: dict[str, Any] = {"task": self._task, "pads": pads, "id": id, "strict": use is Use.SCORE}
+        return Stream(Reader(path, options), self._schema, "the model", use, **how)
+
+    def _notes(self, stream: Stream) -> list[str]:
+        """The warnings of a pass that has ended, and one for columns in another unit than in training."""
+        moments = {str(stream.shards.path): stream.columns.moments, "training": self._schema.moments}
+        rows = {name: int(each.present.max(initial=0)) for name, each in moments.items()}
+        return stream.notes + shifted_columns(comparable(moments), rows, self._schema.numbers, {})[1]
 
     def features(self, samples: Any) -> Tensor:
         """The features that the classifier sees."""
@@ -174,23 +183,22 @@ class Classifier(nn.Module):
             raise InputError("Pixels must be whole numbers from 0 to 255, or floats from 0 to 1.")
         return torch.from_numpy(fit_arrays(images.detach().float().cpu().numpy(), white, self._schema.image_size))
 
-    def _blocks(self, frame: Any) -> Iterator[Block]:
+    def _encoded(self, frame: Any, schema: Schema) -> Tensor:
         """By way of Parquet, so that a data frame is read exactly as a file is."""
+        if not len(frame):
+            return torch.empty(0, len(schema.columns) + len(schema.flagged))
         name = Path("The data frame")
-        frame = frame.rename(columns=str)
         with reading(name, "a table"):
-            content = frame.to_parquet(index=False)
-        table = ParquetFile(name, self._options, content)
-        check_columns(name, table.columns, "the model", self.columns or None, exact=False)
-        for block in table.blocks(self._schema.selection()):
-            for note in unseen_notes(name, self._schema.unseen(block)):
-                logger.warning("%s", note)
-            yield block
+            content = frame.rename(columns=str).to_parquet(index=False)
+        shards = Shards(ParquetFile(name, self._options, content), self._options)
+        stream = Stream(shards, schema, "the model", pads=False, strict=False)
+        encoded = torch.cat([chunk.x for chunk in stream])
+        for note in self._notes(stream) if schema is self._schema else stream.notes:
+            logger.warning("%s", note)
+        return encoded
 
     def _from_frame(self, frame: Any) -> Tensor:
-        empty = np.empty((0, len(self.columns) + len(self._schema.flagged)), np.float32)
-        encoded = np.concatenate([empty, *map(self._schema.encode, self._blocks(frame))])
-        return self._schema.expand(torch.from_numpy(encoded).to(self.order.device))
+        return self._schema.expand(self._encoded(frame, self._schema).to(self.order.device))
 
     def _stored_logits(self, encoded: Tensor, prior: str | None) -> Tensor:
         """Of rows as the schema encodes them."""
@@ -202,15 +210,15 @@ class Classifier(nn.Module):
         return self._for_prior(logits, prior)
 
     @torch.no_grad()
-    def _probabilities(self, block: Block, prior: str | None = None) -> Iterator[np.ndarray]:
+    def _probabilities(self, encoded: Tensor, prior: str | None = None) -> Iterator[np.ndarray]:
         """In parts, each of a bounded size however many classes there are."""
         rows = min(rows_per_batch(self._schema.shape), rows_per_batch((4 * len(self.classes),)))
-        for part in torch.from_numpy(self._schema.encode(block)).split(rows):
+        for part in encoded.split(rows):
             yield _LINKS[self._task](self._stored_logits(part, prior)).numpy()
 
 
 def save_model(
-    out: Path,
+    path: Path,
     model: Model | OneRoundModel,
     config: Config,
     schema: Schema,
@@ -229,7 +237,7 @@ def save_model(
     state |= {"priors": priors and priors._asdict(), "samples": samples}
     if isinstance(model, OneRoundModel):
         state["features"] = model.fixed.state()
-    MODEL_FORMAT.save(out / MODEL, state)
+    MODEL_FORMAT.save(path, state)
 
 
 def load(folder: str | os.PathLike[str], *, extractor: nn.Module | None = None) -> Classifier:

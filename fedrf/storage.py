@@ -6,11 +6,13 @@ import logging
 import os
 import re
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 from fedrf.errors import InputError, reading
 
@@ -37,17 +39,50 @@ def replacing(path: Path) -> AbstractContextManager[Path]:
     return files.replacing(path)
 
 
+def as_bytes(content: bytes | str) -> bytes:
+    return content.encode(errors="backslashreplace") if isinstance(content, str) else content
+
+
 def write(path: Path, content: bytes | str) -> None:
     """Write a whole file, or leave the old one as it was."""
     with replacing(path) as partial:
-        partial.write_bytes(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+        partial.write_bytes(as_bytes(content))
 
 
-def make_way(path: Path, *, overwrite: bool) -> None:
-    """Before any long work, see that its output can go to ``path`` and destroys nothing unasked."""
-    if path.exists() and not (overwrite and path.is_file()):
-        raise InputError(f"{path} exists. Pass {'--overwrite or ' * path.is_file()}another --out.")
+def refuse_input_as_output(path: Path, inputs: Iterable[Path]) -> None:
+    """By what the file is, and not by its name, which a link or another spelling would hide."""
+    if path.exists() and any(each.exists() and path.samefile(each) for each in inputs):
+        raise InputError(f"{path} is an input of this command, and would be lost. Pass another --out.")
+
+
+@contextmanager
+def output(path: Path, inputs: Callable[[], Iterable[Path]], *, overwrite: bool) -> Iterator[Path]:
+    """Hold ``path`` for a command's one output, and give a path to write that to. It destroys nothing unasked.
+
+    All is checked before any long work. ``inputs`` lists the files that the command reads.
+    """
+
+    def check_absent() -> None:
+        if path.exists() and not (overwrite and path.is_file()):
+            raise InputError(f"{path} exists. Pass {'--overwrite or ' if path.is_file() else ''}another --out.")
+
+    if path.is_file():
+        refuse_input_as_output(path, inputs())
+    check_absent()
     path.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(path.with_name(f".{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:32]}.lock"))
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"Another command is writing {path}.") from None
+    try:
+        with replacing(path) as partial:
+            yield partial
+            check_absent()  # Another program knows nothing of the lock.
+    finally:
+        with suppress(OSError):
+            Path(lock.lock_file).unlink()
+        lock.release()
 
 
 def fingerprint(path: Path) -> dict[str, Any]:

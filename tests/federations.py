@@ -4,10 +4,10 @@ import torch
 from torch.utils.data import TensorDataset
 
 import fedrf
+from bench.federation.bare import federate
 from fedrf.config import Config
 from fedrf.data.rows import TensorRows
 from fedrf.methods import method_of
-from fedrf.run.engine import federate
 
 QUICK = {"rounds": 8, "local_steps": 3, "feature_dim": 16, "num_frequencies": 64, "device": "cpu"}
 

@@ -11,9 +11,10 @@ import pandas as pd
 import torch
 
 from fedrf.cli import main
-from fedrf.data.client_data import ClientData
+from fedrf.data.labels import Use
 from fedrf.data.options import ReadOptions
 from fedrf.data.schema import Schema, merge
+from fedrf.data.site_data import FileData
 
 QUICK = ("--rounds", 4, "--local-steps", 3, "--feature-dim", 16, "--num-frequencies", 32, "--quiet")
 ODD_NAMES = {"sick": "=1+1", "well": "<b>$5 & $6</b>"}
@@ -52,8 +53,8 @@ class Read(NamedTuple):
 def read_all(paths, image_size=8, **options):
     """What training would get from each of these sources."""
     with tempfile.TemporaryDirectory() as cache:
-        clients = [ClientData(Path(path), ReadOptions(**options), Path(cache), source=True) for path in paths]
-        schema, notes = merge({each.reader.path.name: each.survey.description for each in clients}, image_size)
+        clients = [FileData(Path(path), ReadOptions(**options), Path(cache), Use.TRAIN) for path in paths]
+        schema, notes = merge({each.shards.path.name: each.survey.description for each in clients}, image_size)
         found = []
         for client in clients:
             batches = list(client.rows(schema).scan(1 << 20))

@@ -32,7 +32,7 @@ def test_a_module_may_take_token_numbers():
     [
         ({"a": (torch.zeros(30, 6),)}, "a is a source"),
         ({"b": (torch.zeros(30, 5), torch.zeros(30).long())}, r"b has samples of shape \(5,\)"),
-        ({"a": (torch.zeros(30, 6), torch.full((30,), -1))}, "label of a"),
+        ({"a": (torch.zeros(30, 6), torch.full((30,), -1))}, "a, row 0.* the label is missing"),
         ({"a": (torch.zeros(30, 6), torch.full((30,), 0.5))}, "label of a"),
         ({"a": (torch.zeros(0, 6), torch.zeros(0).long())}, "a has no rows"),
         ({"b": (torch.full((30, 6), torch.nan), torch.zeros(30).long())}, "b, row 0"),
@@ -92,13 +92,13 @@ def test_frozen_layers_stay_as_they_are_while_the_others_learn():
     [
         (lambda x, y: {"u": x, "v": x, "label": y}, None, 'dicts with the keys "u", "v"'),
         (lambda x, y: (x, "cat"), None, 'labels of 0 must be numbers.*"str"'),
-        (lambda x, y: (x[: 1 + y], y), None, "samples of 0 must be .* of one shape"),
+        (lambda x, y: (x[: 1 + y], y), None, "samples of (0 must be .* of one )?shape"),
         (lambda x, y: (x, y), nn.Linear(5, 8), r"extractor must turn samples of shape \(6,\)"),
         (lambda x, y: (x, y), nn.GRU(6, 8), "into one tensor"),
         (lambda x, y: (x.byte(), y), nn.Linear(6, 8), "the samples of 0"),
     ],
 )
 def test_what_cannot_train_is_refused_before_training(item, extractor, cause, monkeypatch):
-    monkeypatch.delattr("fedrf.api.train")
+    monkeypatch.delattr("fedrf.run.coordinator.train")
     with pytest.raises((TypeError, ValueError), match=cause):
         fit_items(item, extractor)

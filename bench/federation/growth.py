@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
+from bench.federation.bare import federate
 from bench.tables.baselines.fdan import fdan
 from bench.tables.federation import warmed_up
 from fedrf.config import Config
 from fedrf.data.rows import TensorRows
 from fedrf.methods import method_of
-from fedrf.run.engine import federate
 from fedrf.train import train
 
 COLUMNS, CLASSES = 64, 10

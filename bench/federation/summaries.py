@@ -11,13 +11,16 @@ from torch.nn import functional as F
 
 from bench.federation.leakage import DELTA
 from fedrf.config import ONE_ROUND, Config
+from fedrf.data.classes import places_in
+from fedrf.data.datasets import DatasetData, Samples
+from fedrf.data.labels import Use
 from fedrf.data.layout import Layout
 from fedrf.data.options import ReadOptions
+from fedrf.data.rows import TensorRows
 from fedrf.once.features import TableFeatures
 from fedrf.once.invitation import Invitation, Recipe, invite
 from fedrf.once.privacy import Budget
-from fedrf.once.streams import Chunk
-from fedrf.once.summary import summarize
+from fedrf.run.once_steps import summarize_files
 
 # Rows in a summary and its ε, or 0 for no noise. Each case has so many members in all.
 CASES, MEMBERS = ((20, 0), (100, 0), (100, 8), (100, 1)), 500
@@ -33,12 +36,10 @@ def _data() -> Iterator[tuple[str, Tensor, Tensor]]:
 def _released(invitation: Invitation, x: Tensor, y: Tensor, classes: int, epsilon: float) -> Any:
     """The sums as the target reads them, with a place for every class."""
     names = [str(number) for number in range(classes)]
-
-    def stream(labels: Any) -> list[Chunk]:
-        return [Chunk(x, labels.of_columns(F.one_hot(y, classes).numpy(), names, str))]
-
+    shards = DatasetData("source", Samples(TensorRows(x, y)), Use.TRAIN).shards
     budget = Budget(epsilon, DELTA, tuple(names)) if epsilon else None
-    return summarize(invitation, stream, "source", budget=budget, folds=False)[0].unpacked(invitation)
+    summary, _ = summarize_files(invitation, shards, "source", "cpu", budget=budget, folds=False)
+    return summary.unpacked(invitation).relabelled(torch.tensor(places_in(names, summary.classes)))
 
 
 def _table_scores(features: TableFeatures, sums: Any, known: Tensor, public: Tensor) -> list[Tensor]:

@@ -12,9 +12,9 @@ import numpy as np
 
 from fedrf.config import ONE_ROUND, Config
 from fedrf.data.options import ReadOptions
+from fedrf.data.reader import Reader
 from fedrf.once.invitation import Recipe
-from fedrf.once.sites import Target, summarize_files
-from fedrf.once.streams import Files
+from fedrf.run.once_steps import Target, summarize_files
 
 # Columns and their type. The first is summed as a table, and the second as wide rows.
 KINDS = {"table": (16, np.float32), "wide": (256, np.uint8)}
@@ -39,12 +39,10 @@ def _write(path: Path, rows: int, kind: str) -> Path:
 
 def _timed(target: Path, source: Path) -> dict[str, Any]:
     recipe = Recipe(Config(method=ONE_ROUND), ReadOptions())
-    invitation, files = (
-        Target("target", target, recipe, "cpu").invitation,
-        Files(source, recipe.options, "classification"),
-    )
+    invitation = Target("target", Reader(target, recipe.options), recipe, "cpu").invitation
+    files = Reader(source, recipe.options)
     start = time.process_time()
-    rows = sum(len(block.values) for _, block in files.reader.blocks(invitation.layout.selection(), owner=target))
+    rows = sum(len(block.values) for block in files.first.blocks(invitation.layout.selection()))
     read = time.process_time()
     summary, _ = summarize_files(invitation, files, "source", "cpu")
     done = time.process_time()

@@ -8,13 +8,14 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple
 
+from bench.federation.bare import federate
 from fedrf.config import Config
 from fedrf.data.rows import TensorRows
 from fedrf.federation.client import Client
 from fedrf.federation.method import Method
 from fedrf.federation.server import Server
 from fedrf.federation.task import Task
-from fedrf.run.engine import LocalEngine, federate
+from fedrf.run.engine import LocalEngine
 from fedrf.train import train
 
 WarmUps = dict[tuple[Task, Config], dict[str | None, dict[str, Any]]]

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from bench.federation import bare
 from bench.tables.baselines import BASELINES, LOCKSTEP, METHODS
 from bench.tables.data import load, skewed
 from bench.tables.federation import WarmUps, num_classes, warmed_up
 from bench.tables.pooled import POOLED, fitted_to_arrays
 from fedrf.config import ONE_ROUND, Config
 from fedrf.data.rows import TensorRows
-from fedrf.evaluation.scoring import score
 from fedrf.federation.messages import TRAFFIC_KINDS
 from fedrf.methods import method_of
 from fedrf.run import coordinator
@@ -65,10 +65,9 @@ def perform(run: Run, root: Path, saved: WarmUps) -> dict[str, Any]:
     else:
         for _ in train(*federation):
             pass
-    scores = score(federation.engine.clients[run.target].model, clients[run.target])
-    assert scores is not None
+    accuracy = bare.accuracy(federation.engine.clients[run.target].model, clients[run.target])
     traffic = federation.server.channel.traffic
-    return {"accuracy": round(scores["accuracy"], 2), **{kind: traffic[kind] for kind in TRAFFIC_KINDS}}
+    return {"accuracy": round(accuracy, 2), **{kind: traffic[kind] for kind in TRAFFIC_KINDS}}
 
 
 def _pooled(run: Run, root: Path, clients: dict[str, TensorRows]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ ONE_SIDED = 0.03  # Weight of a link that only one of its rows chose. Mutual lin
 STRENGTH = 0.85  # The share of a row's label that comes from its neighbours.
 NO_AGREEMENT, FULL_AGREEMENT = 0.1, 0.35  # Cohen's κ between the predictions of linked rows.
 STEPS = 12
+_CLASSES_AT_ONCE = 128  # A step holds a number for each link and each of these.
 
 
 def propagate(probabilities: Tensor, points: Tensor) -> Tensor:
@@ -25,11 +26,14 @@ def propagate(probabilities: Tensor, points: Tensor) -> Tensor:
     kappa = _kappa(probabilities.argmax(1), index, weights)
     strength = float(((kappa - NO_AGREEMENT) / (FULL_AGREEMENT - NO_AGREEMENT)).clamp(0, 1)) * STRENGTH
 
-    labels = probabilities
-    for _ in range(STEPS):
-        heard = torch.zeros_like(labels).index_add_(0, index[0], weights[:, None] * labels[index[1]])
-        labels = probabilities.lerp(heard, strength)
-    return F.normalize(labels, p=1)
+    def spread(own: Tensor) -> Tensor:
+        labels = own
+        for _ in range(STEPS):
+            heard = torch.zeros_like(labels).index_add_(0, index[0], weights[:, None] * labels[index[1]])
+            labels = own.lerp(heard, strength)
+        return labels
+
+    return F.normalize(torch.cat([spread(own) for own in probabilities.split(_CLASSES_AT_ONCE, 1)], 1), p=1)
 
 
 def agreement(scores: Tensor, points: Tensor) -> float:

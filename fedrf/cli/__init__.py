@@ -15,7 +15,18 @@ __all__ = ["main"]
 
 logger = logging.getLogger("fedrf")
 # What the extra [train] brings, as it is imported.
-_TRAINING_MODULES = {"torchvision", "PIL", "sklearn", "scipy", "pandas", "pyarrow", "matplotlib", "jinja2", "tqdm"}
+_TRAINING_MODULES = {
+    "torchvision",
+    "PIL",
+    "imagecodecs",
+    "sklearn",
+    "scipy",
+    "pandas",
+    "pyarrow",
+    "matplotlib",
+    "jinja2",
+    "tqdm",
+}
 
 
 class _Lines(logging.Handler):

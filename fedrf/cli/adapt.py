@@ -1,28 +1,27 @@
 """``fedrf adapt``."""
 
-import logging
 from argparse import Namespace
 from collections import Counter
 from dataclasses import fields, replace
 
 from fedrf import folder
 from fedrf.cli.arguments import given
+from fedrf.cli.output import named_files
 from fedrf.cli.train import print_summary
 from fedrf.data.options import ReadOptions
+from fedrf.data.reader import Reader
 from fedrf.errors import InputError
 from fedrf.federation.messages import TRAFFIC_KINDS
 from fedrf.once.invitation import Invitation, Recipe
-from fedrf.once.sites import Target, own_options
 from fedrf.once.solution import other_invitation
 from fedrf.once.summary import Summary
-
-logger = logging.getLogger("fedrf")
+from fedrf.run.once_steps import Target, own_options
 
 
 def _target(arguments: Namespace, recipe: Recipe) -> Target:
     options = own_options(recipe, given(arguments, ReadOptions), tuple(each.name for each in fields(ReadOptions)))
-    path = arguments.target
-    return Target(path.resolve().stem, path, replace(recipe, options=options), getattr(arguments, "device", "auto"))
+    path, device = arguments.target, getattr(arguments, "device", "auto")
+    return Target(path.resolve().stem, Reader(path, options), replace(recipe, options=options), device)
 
 
 def _invited(arguments: Namespace, summaries: dict[str, Summary]) -> tuple[Target, Invitation]:
@@ -34,8 +33,8 @@ def _invited(arguments: Namespace, summaries: dict[str, Summary]) -> tuple[Targe
     for digest, _ in votes.most_common():
         origin, summary = next(item for item in summaries.items() if item[1].invitation == digest)
         target = _target(arguments, Recipe.from_state(summary.recipe))
-        if target.invitation.digest == digest:
-            return target, target.invitation
+        if remade := target.invitation_with(digest):
+            return target, remade
         first = first or other_invitation(origin, summary, target.invitation.digest)
     raise InputError(f"{first} If {arguments.target} has changed since it invited, name that file with --invitation.")
 
@@ -45,11 +44,10 @@ def adapt(arguments: Namespace) -> None:
     if twice := [path for path, count in Counter(paths).items() if count > 1]:
         raise InputError(f"{twice[0]} is a duplicate: it is named twice.")
     summaries = {str(path): Summary.decode(path.read_bytes(), path) for path in paths}
-    with folder.claim(out, resume=False, overwrite=getattr(arguments, "overwrite", False), resumable=False):
+    overwrite = getattr(arguments, "overwrite", False)
+    with folder.claim(out, named_files(arguments), resume=False, overwrite=overwrite, resumable=False):
         target, invitation = _invited(arguments, summaries)
-        for note in target.notes:
-            logger.warning("%s", note)
         traffic = dict.fromkeys(TRAFFIC_KINDS, 0) | {"sketch": sum(path.stat().st_size for path in paths)}
         traffic["scaling"] = len(paths) * len(invitation.encode())
-        result = target.adapt(invitation, summaries, out, {"traffic": traffic, "warnings": target.notes})
+        result = target.adapt(invitation, summaries, {"traffic": traffic, "warnings": []}).write(out)
     print_summary(result, out)

@@ -14,7 +14,7 @@ from fedrf.cli.info import fedrf_version
 from fedrf.config import PRIORS, TYPE_NAMES, Config
 from fedrf.data import formats
 from fedrf.data.options import ReadOptions
-from fedrf.errors import InputError, quote, reading
+from fedrf.errors import InputError, printable, quote, reading
 
 _EXAMPLES = {
     "demo": "fedrf demo",
@@ -70,7 +70,7 @@ class _Parser(argparse.ArgumentParser):
             self.flag("no-header", "the same as --header no: columns are named 0, 1, …", group, action="store_true")
 
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"error: {message}. See {self.prog} --help.\n")
+        self.exit(2, f"error: {printable(message)}. See {self.prog} --help.\n")
 
 
 def _add_one_round(command: Callable[[str, str], _Parser]) -> None:
@@ -170,7 +170,7 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     for parser in (predict, evaluate):
         shares = "the class shares to assume: equal, the sources', or the estimate of the target's"
         parser.flag("prior", f"{shares} (default: equal, but sources under fedrf-once)", choices=PRIORS)
-        reading_flags = "label", "ignore", "missing", "decimal", "header", "encoding"
+        reading_flags = "label", "ignore", "unlabelled", "missing", "decimal", "header", "encoding", "format"
         parser.settings("reading the data", ReadOptions, reading_flags)
         parser.settings("computing", Config, ("device",))
 
@@ -212,7 +212,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         root.exit(2)
     arguments = root.parse_args(argv)
     parser = commands[arguments.command]
-    for name in vars(arguments).keys() & {"ignore", "categorical", "clients", "classes"}:
+    for name in vars(arguments).keys() & {"ignore", "categorical", "clients", "classes", "unlabelled"}:
         # "a,b" is two columns, and "Weight, kg" is one.
         setattr(arguments, name, [part for each in getattr(arguments, name) for part in re.split(r",(?=\S)", each)])
     if getattr(arguments, "config", None):
@@ -256,7 +256,10 @@ def _read_toml(path: Path, parser: _Parser) -> dict[str, Any]:
             settings[flag.dest] = value
             continue
         if flag.nargs == "+":
-            value = [str(name) if type(name) is int else name for name in (value if type(value) is list else [value])]
+            value = [
+                str(name) if type(name) in (int, float) else name
+                for name in (value if type(value) is list else [value])
+            ]
         elif flag.type in (None, str) and flag.nargs != 0 and type(value) is int:
             value = str(value)  # A client or a column may be named by a number.
         kinds = _TOML_TYPES.get(flag.type if flag.nargs is None else flag.nargs, (str,))

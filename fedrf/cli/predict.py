@@ -2,30 +2,28 @@
 
 import sys
 from argparse import Namespace
-from typing import Any
 
-from fedrf import storage
 from fedrf.cli.arguments import given
+from fedrf.cli.output import output_file, say
 from fedrf.data.options import ReadOptions
 from fedrf.devices import choose_device
-from fedrf.errors import printable
+from fedrf.folder import files_of_run
 from fedrf.predict import load
 from fedrf.predictions import write_predictions
 
 
 def predict(arguments: Namespace) -> None:
-    options: dict[str, Any] = given(arguments, ReadOptions) | {
-        "id": getattr(arguments, "id", ""),
-        "prior": getattr(arguments, "prior", None),
-    }
-    if "out" in arguments:
-        storage.make_way(arguments.out, overwrite=getattr(arguments, "overwrite", False))
+    id, prior = getattr(arguments, "id", ""), getattr(arguments, "prior", None)
     model = load(arguments.run).to(choose_device(getattr(arguments, "device", "auto")))
-    if "out" not in arguments:
-        count, read = write_predictions(model, arguments.input, sys.stdout, **options)
-        print(printable(f"Read {arguments.input}: {count:,} rows, {read}."), file=sys.stderr)
-        return
-    with storage.replacing(arguments.out) as partial, partial.open("w", encoding="utf-8", newline="") as file:
-        count, read = write_predictions(model, arguments.input, file, **options)
-    print(printable(f"Read {arguments.input}: {count:,} rows, {read}."))
-    print(f"Wrote {count:,} predictions to {arguments.out}.")
+    stream = model._stream(arguments.input, given(arguments, ReadOptions), id=id)
+    if "out" in arguments:
+        claimed = output_file(arguments, arguments.input, stream.shards.options, *files_of_run(arguments.run))
+        with claimed as partial, partial.open("w", encoding="utf-8", newline="") as file:
+            write_predictions(model, stream, file, id, prior)
+    else:
+        write_predictions(model, stream, sys.stdout, id, prior)
+    read = f"Read {arguments.input}: {stream.rows:,} rows, {stream.shards.summary(model.columns)}."
+    if "out" in arguments:
+        say(read, f"Wrote {stream.rows:,} predictions to {arguments.out}.")
+    else:
+        say(read, file=sys.stderr)

@@ -3,12 +3,12 @@
 import math
 from argparse import Namespace
 
-from fedrf import storage
 from fedrf.cli.arguments import given
+from fedrf.cli.output import output_file, say
 from fedrf.compare.distances import is_sketch, sketch_file
 from fedrf.compare.space import Kernel
 from fedrf.data.options import ReadOptions
-from fedrf.errors import InputError, printable
+from fedrf.errors import InputError
 from fedrf.report.facts import bytes_text
 
 
@@ -29,11 +29,12 @@ def sketch(arguments: Namespace) -> None:
         refuse_kernel_flags(arguments, "--like sets the kernel")
     if is_sketch(arguments.input):
         raise InputError(f"{arguments.input} is a sketch already.")
-    storage.make_way(arguments.out, overwrite=getattr(arguments, "overwrite", False))
     kernel = getattr(arguments, "like", None) or Kernel(**given(arguments, Kernel))
-    made, read = sketch_file(arguments.input, ReadOptions(**given(arguments, ReadOptions)), kernel, privacy)
-    made.save(arguments.out)
+    options = ReadOptions(**given(arguments, ReadOptions))
+    with output_file(arguments, arguments.input, options) as partial:
+        made, read = sketch_file(arguments.input, options, kernel, privacy)
+        made.save(partial)
     promise = f", private with ε = {privacy[0]:g} and δ = {privacy[1]:g}" if privacy else ""
-    print(f"Read {printable(read)}.")
-    print(f"Wrote {arguments.out} ({bytes_text(arguments.out.stat().st_size)}) for {made.count:,} rows{promise}.")
-    print(f"It has {made.features.num_frequencies:,} frequencies, by {made.features.sampling} sampling.")
+    say(f"Read {read}.")
+    say(f"Wrote {arguments.out} ({bytes_text(arguments.out.stat().st_size)}) for {made.count:,} rows{promise}.")
+    say(f"It has {made.features.num_frequencies:,} frequencies, by {made.features.sampling} sampling.")

@@ -1,21 +1,18 @@
 """``fedrf summarize``."""
 
-import logging
 from argparse import Namespace
 from dataclasses import replace
 
-from fedrf import storage
 from fedrf.cli.arguments import given
+from fedrf.cli.output import output_file, say, warn
 from fedrf.data.options import ReadOptions
-from fedrf.errors import InputError, printable
+from fedrf.data.reader import Reader
+from fedrf.errors import InputError
 from fedrf.once.invitation import Invitation
 from fedrf.once.privacy import Budget
-from fedrf.once.sites import own_options, summarize_files
-from fedrf.once.streams import Files
 from fedrf.once.summary import FORMAT
 from fedrf.report.facts import bytes_text
-
-logger = logging.getLogger("fedrf")
+from fedrf.run.once_steps import own_options, summarize_files
 
 
 def _budget(flags: dict) -> Budget | None:
@@ -30,15 +27,14 @@ def _budget(flags: dict) -> Budget | None:
 def summarize(arguments: Namespace) -> None:
     flags, out, path = vars(arguments), arguments.out, arguments.input
     budget = _budget(flags)
-    storage.make_way(out, overwrite=flags.get("overwrite", False))
     invitation = Invitation.decode(arguments.invitation.read_bytes(), arguments.invitation)
     options = own_options(invitation.recipe, given(arguments, ReadOptions), ("label", "ignore", "missing"))
-    files, name = Files(path, options, invitation.task), flags.get("name") or path.resolve().stem
-    summary, notes = summarize_files(invitation, files, name, flags.get("device", "auto"), budget=budget)
-    FORMAT.save(out, vars(replace(summary, shard_of=flags.get("shard_of", ""))))
-    for note in notes:
-        logger.warning("%s", note)
+    with output_file(arguments, path, options) as partial:
+        reader, name = Reader(path, options), flags.get("name") or path.resolve().stem
+        summary, notes = summarize_files(invitation, reader, name, flags.get("device", "auto"), budget=budget)
+        FORMAT.save(partial, vars(replace(summary, shard_of=flags.get("shard_of", ""))))
+    warn(notes)
     promise = f"private with ε = {budget.epsilon:g} and δ = {budget.delta:g}" if budget else "with no privacy guarantee"
-    print(printable(f"Read {path}: {files.reader.summary(invitation.layout.columns)}."))
-    size, rows = bytes_text(out.stat().st_size), f"{'about ' * bool(budget)}{summary.rows:,}"
-    print(printable(f"Wrote {out} ({size}) for {rows} rows, {promise}. To see what it holds: fedrf inspect {out}"))
+    size, rows = bytes_text(out.stat().st_size), f"{'about ' if budget else ''}{summary.rows:,}"
+    say(f"Read {path}: {reader.summary(invitation.layout.columns)}.")
+    say(f"Wrote {out} ({size}) for {rows} rows, {promise}. To see what it holds: fedrf inspect {out}")

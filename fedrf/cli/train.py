@@ -1,29 +1,27 @@
 """``fedrf train``."""
 
-import logging
 import os
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
 from fedrf.cli.arguments import given
+from fedrf.cli.output import say_table, warn
 from fedrf.config import Config
 from fedrf.data.discovery import find_clients
 from fedrf.data.options import ReadOptions
-from fedrf.errors import check_target, printable
+from fedrf.errors import check_target
 from fedrf.folder import REPORT
 from fedrf.report.facts import facts_of
-
-logger = logging.getLogger("fedrf")
 
 
 def train(arguments: Namespace) -> None:
     ranked = "LOCAL_RANK" in os.environ
+    options, chosen = ReadOptions(**given(arguments, ReadOptions)), getattr(arguments, "clients", ())
     clients, notes = find_clients(
-        arguments.data, getattr(arguments, "clients", ()), peek=not ranked, target=arguments.target
+        arguments.data, chosen, peek=not ranked, target=arguments.target, format=options.format
     )
-    for note in notes:
-        logger.warning("%s", note)
+    warn(notes)
     # Tab completion gives the file's name, or its path.
     paths = {path: name for name, path in clients.items()}
     target = paths.get(Path(arguments.target)) or paths.get(arguments.data / arguments.target) or arguments.target
@@ -33,7 +31,7 @@ def train(arguments: Namespace) -> None:
     from fedrf.engines import distributed
     from fedrf.run.coordinator import Job, run
 
-    config, options = Config(**given(arguments, Config)), ReadOptions(**given(arguments, ReadOptions))
+    config = Config(**given(arguments, Config))
     found: dict[str, Any] = {"clients": clients, "target": target, "config": config, "options": options}
     job = Job(**given(arguments, Job) | found, progress=not getattr(arguments, "quiet", False))
     result = distributed.train(job) if ranked else run(job)
@@ -45,5 +43,4 @@ def print_summary(result: dict[str, Any], out: Path) -> None:
     facts = facts_of(result) | {"Report": str(out / REPORT)}
     if count := len(result["warnings"]):
         facts["Report"] += f", with {count} warning{'s' * (count > 1)}"
-    width = max(map(len, facts))
-    print("\n".join(f"{name:<{width}}  {printable(text)}" for name, text in facts.items()))
+    say_table(facts)

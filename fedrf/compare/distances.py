@@ -15,9 +15,9 @@ import fedrf_kernels as fk
 from fedrf import storage
 from fedrf.compare.space import DataSet, Kernel, Space
 from fedrf.config import SMALLEST_GROUP
-from fedrf.data.client_data import unseen_notes
+from fedrf.data.checks.columns import unseen_notes
+from fedrf.data.columns import check_columns, check_first_index
 from fedrf.data.options import ReadOptions
-from fedrf.data.reader import check_columns
 from fedrf.errors import InputError, listing
 from fedrf.evaluation.shifts import SHOWN
 from fedrf_kernels._statistics.columns import column_distances, order_statistics
@@ -62,6 +62,8 @@ def _sketch_like(path: Path, options: ReadOptions, like: Path, *, private: bool 
         if space.categories or space.dim != model.features.dim:
             raise InputError(f"{like} is a sketch of {model.features.dim:,} columns of numbers, and {path} is not.")
     check_columns(path, data.description.columns, like, space.columns)
+    for note in check_first_index(path, data.description.columns or [], like, space.columns or []):
+        logger.warning("%s", note)
     if texts := data.description.categories.keys() - space.categories.keys():
         raise InputError(f"{path} has text in {listing(sorted(texts))}, where {like} has numbers.")
     if private and options.fills and space.mean is None:

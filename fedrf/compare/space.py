@@ -14,14 +14,19 @@ from torch import Tensor
 
 import fedrf_kernels as fk
 from fedrf import storage
+from fedrf.data.checks.labels import are_measurements
 from fedrf.data.formats.blocks import Names
 from fedrf.data.formats.tables import TableFile
+from fedrf.data.labels import Use
+from fedrf.data.layout import Layout
 from fedrf.data.moments import Moments
 from fedrf.data.options import NO_LABEL, ReadOptions
 from fedrf.data.reader import Reader
 from fedrf.data.schema import Schema, merge
-from fedrf.data.survey import are_measurements, survey
-from fedrf.errors import InputError, reading
+from fedrf.data.standard import gains, standardised
+from fedrf.data.stream import Stream
+from fedrf.data.survey import survey
+from fedrf.errors import InputError, quote, reading
 
 IMAGE_SIZE = 32
 TESTED_ROWS = 10_000
@@ -149,7 +154,7 @@ class DataSet:
             head = first.head_of(first.label)
             if are_measurements(Names.of(head).distinct, len(head)) if wanted is None else first.label in wanted:
                 self._reader = Reader(path, replace(options, label=NO_LABEL))
-        found = survey(self._reader, labels="unused")
+        found = survey(self._reader, Use.NONE)
         self.summary = f"{path}: {found.description.rows:,} rows, {found.summary}"
         self.description = found.description
         for note in found.notes:
@@ -161,18 +166,23 @@ class DataSet:
         moments = Moments(*np.array([own.get(name, np.zeros(3)) for name in space.numbers or ()]).reshape(-1, 3).T)
         if space.mean is not None:
             moments = Moments(np.ones(len(space.mean)), np.array(space.mean), np.array(space.variance))
-        size = IMAGE_SIZE if space.columns is None else 0
-        schema = Schema(
-            classes=[], columns=space.columns or [], categories=space.categories, moments=moments, image_size=size
-        )
+        if space.columns is None:
+            for chunk in Stream(self._reader, Layout.of([], {}, IMAGE_SIZE), "the other data", repeats=True):
+                yield from (part.flatten(1).double() / 255 for part in chunk.x.split(_HELD_NUMBERS // 4 // space.dim))
+            return
+        schema = Schema(classes=[], columns=space.columns, categories=space.categories, moments=moments)
+        width, mean = len(schema.numbers), torch.from_numpy(moments.mean)
         # A constant column keeps its unit, so that another data set's other value still shows.
-        deviation = np.where(moments.variance > (1e-12 * moments.mean) ** 2, np.sqrt(moments.variance), 1)
-        for _, block in self._reader.blocks(schema.selection(), owner="the other data"):
-            rows = schema.encode(block, exact=True)
+        gain = torch.from_numpy(gains(moments, constant=1))
+        for chunk in Stream(self._reader, Layout.of(space.columns, space.categories), "the other data", repeats=True):
+            numbers = chunk.x[:, :width].double()
+            for place in np.flatnonzero(numbers.isnan().any(0).numpy() & (moments.present == 0))[:1]:
+                raise InputError(f"{self.path}, column {quote(schema.numbers[place])}: it is empty. Pass --ignore.")
+            numbers = numbers.where(~numbers.isnan(), mean)
             if space.mean is not None:
-                rows[:, : len(deviation)] = (rows[:, : len(deviation)] - moments.mean) / deviation
-            for part in torch.from_numpy(rows).split(max(1, _HELD_NUMBERS // 4 // space.dim)):
-                yield part.flatten(1).double() / 255 if size else schema.expand(part)
+                numbers = standardised(numbers, mean, gain)
+            rows = torch.cat([numbers, chunk.x[:, width:]], 1)
+            yield from map(schema.expand, rows.split(max(1, _HELD_NUMBERS // 4 // space.dim)))
 
     def sample(self, space: Space, seed: int) -> Tensor:
         """All the points, or a random choice of them if they are many."""

@@ -1,1 +1,1 @@
-"""From the files that a client keeps to the rows that it trains on. ``client_data.py`` shows the whole way."""
+"""From what a site keeps to the rows that it trains on. ``site_data.py`` shows the whole way."""

@@ -1,25 +1,32 @@
-"""The data sets that a user hands to ``fit``: their items as rows, and the checks that precede training."""
+"""The data sets that a user hands to ``fit``: their items as rows, which are checked as a file's are."""
 
-import logging
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import Dataset, TensorDataset, default_collate
 
-from fedrf.data.moments import Fences
+from fedrf.data.formats.blocks import Block, DataFile, Names, Numbers, Selection
+from fedrf.data.labels import Use
+from fedrf.data.layout import Placed
+from fedrf.data.options import MAX_COLUMNS, ReadOptions
+from fedrf.data.reader import Shards
 from fedrf.data.rows import Batch, Rows, TensorRows, rows_per_batch
-from fedrf.errors import gather, listing
+from fedrf.data.schema import Schema
+from fedrf.data.site_data import SiteData
+from fedrf.data.survey import Survey, survey
+from fedrf.errors import InputError, listing
 
 _LABEL_KEYS = ("label", "labels", "y", "target", "class")
 _SAMPLE_KEYS = ("x", "features", "image", "img", "pixel_values", "input", "inputs", "input_ids", "data")
 
 _COUNTED_ROWS = 1024
-
-logger = logging.getLogger("fedrf")
 
 
 def _flat(labels: Tensor) -> Tensor:
@@ -85,44 +92,92 @@ def rows_of(name: str, dataset: Any, *, several_labels: bool = False) -> Rows:
     return TensorRows(x.detach(), *map(_flat, labels))
 
 
-def _largest_label(name: str, y: Tensor | None, *, is_source: bool) -> int:
-    if y is None:
-        if is_source:
-            raise ValueError(f"{name} is a source, so its items must be pairs of a sample and a class number.")
-        return 0
-    if y.ndim != 1 or y.is_complex() or (y.is_floating_point() and (y.nan_to_num(-1) % 1 != 0).any()):
-        raise ValueError(f"Each label of {name} must be one whole number, not {y.dtype} such as {y[0].tolist()}.")
-    return int(y.nan_to_num(-1).max())
+@dataclass(frozen=True)
+class Samples:
+    """What ``fit`` was given for one client."""
+
+    rows: Rows
+    extractor: nn.Module | None = None
+    num_classes: int | None = None
 
 
-def count_classes(rows: Mapping[str, Rows], target: str, given: int | None) -> list[list[int]]:
-    """Each source's rows in each class. It refuses what would spoil training or the final score.
+class _DatasetFile(DataFile):
+    """A user's rows, as a stream reads them. Rows of numbers are columns, and all other samples are passed on whole.
 
-    With ``given``, only a source's first batch is checked, and its classes are counted in a sample.
+    Args:
+        batches: How many to read, if not all.
     """
-    largest, notes, counts = {}, [], {name: Counter[int]() for name in rows if name != target}
-    for name, own in rows.items():
-        largest[name] = 0
-        for batch in islice(own.scan(rows_per_batch(own.shape)), None if given is None or name == target else 1):
-            if len(bad := batch.index[~batch.x.isfinite().reshape(len(batch.x), -1).all(1).cpu()]):
-                way_out = "Fill it in, or leave the row out"
-                raise ValueError(f"{name}, row {int(bad[0])}: it holds NaN or infinity. {way_out}.")
-            if batch.x.ndim == 2 and batch.x.is_floating_point():
-                values = batch.x.detach().cpu().double().numpy()
-                for row, place in torch.from_numpy(Fences.of(values).wild(values)).nonzero()[:1].tolist():
-                    cell = f"{values[row, place]:g}, in column {place}"
-                    notes.append(f"{name}, row {int(batch.index[row])}: far from the rest of its column lies {cell}.")
-            largest[name] = max(largest[name], _largest_label(name, batch.y, is_source=name != target))
-            if name != target and given is None and batch.y is not None:
-                counts[name].update(batch.y.tolist())
-        if name != target and given is not None:
-            counts[name].update(_sampled_counts(own))
-    for note in gather(notes):
-        logger.warning("%s", note)
-    count = 1 + max((largest[name] for name in rows if name != target), default=0) if given is None else given
-    if count > 1 and largest[target] >= count:
-        raise ValueError(f"The target has label {largest[target]}, but the sources have {count} classes.")
-    return [[own[number] for number in range(count)] for own in counts.values()]
+
+    by_place = numbers_classes = True
+    gap_advice = "Fill it in, or leave the row out"
+
+    def __init__(self, name: str, samples: Samples, batches: int | None = None) -> None:
+        self.path, self.ignored = name, set()
+        self._rows, self._batches = samples.rows, batches
+        x, y, _ = samples.rows.take(torch.zeros(1, dtype=torch.int64))
+        self.label = "" if y is None else "label"
+        are_tokens = samples.extractor is not None and not x.is_floating_point()
+        are_columns = x.ndim == 2 and not are_tokens and not x.is_complex() and x.shape[1] <= MAX_COLUMNS
+        self.columns = [str(place) for place in range(x.shape[1])] if are_columns else None
+
+    def missing_labels(self, wanted: str) -> str:
+        return "its items have none. Give pairs of a sample and its label."
+
+    def blocks(self, selection: Selection) -> Iterator[Block]:
+        for x, y, index in islice(self._rows.scan(rows_per_batch(self._rows.shape)), self._batches):
+
+            def where(row: int, start: int = int(index[0])) -> str:
+                return f"{self.path}, row {start + row}"
+
+            labels = self._labels(y, selection.task) if y is not None and selection.task else None
+            yield Block(self._values(x.detach(), where), [], labels, None, where)
+
+    def _values(self, x: Tensor, where: Callable[[int], str]) -> np.ndarray | Tensor:
+        if self.columns is not None:
+            return (x if x.dtype == torch.float64 else x.float()).cpu().numpy()
+        if x.is_floating_point() and len(bad := (~x.isfinite().reshape(len(x), -1).all(1)).cpu().nonzero()):
+            raise InputError(f"{where(int(bad[0]))}: it holds NaN or infinity. {self.gap_advice}.")
+        return x
+
+    def _labels(self, y: Tensor, task: str) -> Names | Numbers:
+        if y.is_complex() or y.ndim > (2 if task == "multilabel" else 1):
+            raise InputError(
+                f"{self.path} has labels of {y.dtype} and of shape {tuple(y.shape[1:])}. Give one number for each "
+                "row, or set the task."
+            )
+        values = y.detach().double().reshape(len(y), -1).numpy()
+        if task != "classification":
+            return Numbers(["label"] if task == "regression" else list(map(str, range(values.shape[1]))), values)
+        if len(fractions := values[np.nan_to_num(values, posinf=0.5, neginf=0.5) % 1 != 0]):
+            raise InputError(f"Each label of {self.path} must be one whole number, not {fractions[0]}.")
+        return Names.of(np.where(values[:, 0] >= 0, values[:, 0], np.nan))  # A negative number is no label.
+
+
+class DatasetData(SiteData):
+    """The rows stay where the user keeps them, and are never copied."""
+
+    def __init__(self, name: str, samples: Samples, use: Use) -> None:
+        self.shards, self.use = Shards(_DatasetFile(name, samples), ReadOptions()), use
+        self.extractor, self.outputs = samples.extractor, samples.num_classes or 0
+        self._name, self._samples = name, samples
+
+    @cached_property
+    def survey(self) -> Survey:
+        """With ``num_classes``, only a source's first batch is checked, and its classes are counted in a sample."""
+        rows, is_brief = self._samples.rows, self.use is Use.TRAIN and bool(self.outputs)
+        shards = Shards(_DatasetFile(self._name, self._samples, 1), ReadOptions()) if is_brief else self.shards
+        found = survey(shards, self.use)
+        description = replace(found.description, rows=len(rows), shape=rows.shape, outputs=self.outputs)
+        if is_brief:
+            counts = {str(int(label)): count for label, count in _sampled_counts(rows).items() if label >= 0}
+            description = replace(description, classes=list(counts), counts=list(counts.values()))
+        return replace(found, description=description)
+
+    def schema(self, agreed: dict[str, Any]) -> Schema:
+        return Placed.from_state(agreed)
+
+    def rows(self, schema: Schema) -> Rows:
+        return self._samples.rows
 
 
 def _sampled_counts(rows: Rows) -> dict[int, int]:

@@ -24,6 +24,8 @@ class Description:
         moments: Of the columns of numbers, in the order of ``numbers``. Wild cells move no mean or variance.
         counts: A source's rows in each of its ``classes``; None from the first release.
         fills: Whether it fills in gaps, and so can do without a column.
+        shape: Of a sample of a data set from Python; None for files.
+        outputs: There, classes are numbers, and this is how many the user wants, or 0 for as many as occur.
     """
 
     rows: int
@@ -35,6 +37,8 @@ class Description:
     moments: Moments
     counts: list[int] | None = None
     fills: bool = False
+    shape: tuple[int, ...] | None = None
+    outputs: int | None = None
 
     @property
     def numbers(self) -> list[str]:
@@ -68,14 +72,19 @@ class Description:
         return replace(self, categories=categories, moments=Moments(*np.where(shared, np.stack(self.moments), 0)))
 
     def state(self) -> dict[str, Any]:
-        return vars(self) | {"moments": self.moments.tensor()}
+        """A site with files says nothing that a coordinator of an earlier release would not know."""
+        unset = {"shape", "outputs"} if self.shape is None else set()
+        return {name: value for name, value in vars(self).items() if name not in unset} | {
+            "moments": self.moments.tensor()
+        }
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Description":
         """Raises ValueError, or another error of a wrong type, unless ``state`` is a sound description."""
         self = replace(cls(**state), moments=Moments(*state["moments"].double().numpy()))
         limits = [(names, MAX_COLUMNS) for names in (self.columns or [], list(self.named.keys()), self.empty)]
-        limits += [(self.classes, MAX_CLASSES), *((values, MAX_CATEGORIES) for values in self.categories.values())]
+        limits += [(values, MAX_CATEGORIES) for values in self.categories.values()]
+        limits += [(self.classes, MAX_CLASSES if self.outputs is None else self.rows)]
         for names, limit in limits:
             if type(names) is not list or len(names) > limit or not all(type(name) is str for name in names):
                 raise ValueError("a list of names is malformed or too long")

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps
 from torchvision.transforms.v2 import functional
 
 from fedrf.data.formats.arrays import white_for
-from fedrf.data.formats.blocks import Block, DataFile, Names, Selection
+from fedrf.data.formats.blocks import Block, DataFile, Names, Numbers, Selection
 from fedrf.data.options import BLOCK_BYTES, MAX_PIXELS
 from fedrf.errors import InputError, reading
 
@@ -41,7 +41,7 @@ def fit_arrays(images: np.ndarray, white: int, size: int) -> np.ndarray:
 
 
 @contextmanager
-def _opened(source: Path | bytes, name: object) -> Iterator[Image.Image]:
+def _opened(source: Path | bytes, name: object) -> Iterator[ImageFile.ImageFile]:
     """Pillow decodes it, as in torchvision's ``ImageFolder``."""
     with reading(str(name), "an image"), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Pillow's own about size and odd metadata: the limit below is stricter.
@@ -51,17 +51,44 @@ def _opened(source: Path | bytes, name: object) -> Iterator[Image.Image]:
             yield file
 
 
+def _deep_pixels(source: Path | bytes, file: ImageFile.ImageFile) -> np.ndarray | None:
+    """The values of a file with more than 8 bits, ``(height, width, channels)``; None for any other."""
+    if file.mode.startswith("I"):
+        return np.asarray(file)[..., None]
+    if file.mode not in ("RGB", "RGBA") or not any(";16" in str(tile[3]) for tile in file.tile):
+        return None
+    # Of 16-bit colour, Pillow keeps only the upper byte, in which a camera's 12 bits are nearly black.
+    import imagecodecs
+
+    decode = {"PNG": imagecodecs.png_decode, "TIFF": imagecodecs.tiff_decode}.get(file.format or "")
+    if decode is None:
+        return None
+    pixels = decode(source if isinstance(source, bytes) else source.read_bytes())
+    return pixels if pixels.shape[:2] == (file.height, file.width) else np.moveaxis(pixels, 0, -1)
+
+
+def _colours(pixels: np.ndarray) -> int:
+    """How many of the channels are not alpha."""
+    return 3 if pixels.shape[2] >= 3 else 1
+
+
 def _white_of(sources: Sequence[Path | bytes], where: Callable[[int], str]) -> int:
     """One white for all the 16-bit files among these, so that a dark one stays dark."""
     brightest = 0
     for row, source in enumerate(sources):
         with _opened(source, where(row)) as file:
-            if file.mode.startswith("I"):
-                pixels = np.asarray(file)
+            if (pixels := _deep_pixels(source, file)) is not None:
                 if pixels.min() < 0 or pixels.max() > 65535:
                     raise InputError(f"{where(row)} has pixels outside 0 to 65,535. Save it with 8 or 16 bits.")
-                brightest = max(brightest, int(pixels.max()))
+                brightest = max(brightest, int(pixels[..., : _colours(pixels)].max()))
     return white_for(brightest)
+
+
+def _with_8_bits(pixels: np.ndarray, white: int) -> Image.Image:
+    """Alpha always spans all 16 bits."""
+    whites = np.where(np.arange(pixels.shape[2]) < _colours(pixels), white, 65535)
+    scaled = (pixels.astype(np.float32) * (255 / whites).astype(np.float32)).round().clip(0, 255).astype(np.uint8)
+    return Image.fromarray(scaled[..., 0] if scaled.shape[2] == 1 else scaled)
 
 
 def read_images(files: Sequence[Path | bytes], size: int, where: Callable[[int], str]) -> np.ndarray:
@@ -73,11 +100,11 @@ def read_image(source: Path | bytes, size: int, white: Callable[[], int] | None 
     """One file as uint8 ``(3, size, size)``. ``white`` is asked only for one of 16 bits."""
     name = name or str(source)
     with _opened(source, name) as file:
-        image = ImageOps.exif_transpose(file)
-        if image.mode.startswith("I"):
-            # Pillow's own conversion of 16-bit grey clips at 255.
-            level = white() if white else _white_of([source], lambda _: name)
-            return fit_arrays(np.asarray(image)[None], level, size)[0]
+        image: Image.Image = file
+        if (pixels := _deep_pixels(source, file)) is not None:
+            image = _with_8_bits(pixels, white() if white else _white_of([source], lambda _: name))
+            image.getexif()[ExifTags.Base.Orientation] = file.getexif().get(ExifTags.Base.Orientation, 1)
+        image = ImageOps.exif_transpose(image)
         if image.mode == "F":
             raise InputError(f"{name} has floating-point pixels of unknown range. Save it with 8 or 16 bits.")
         if image.has_transparency_data:
@@ -99,18 +126,26 @@ def _classes(paths: list[tuple[str, ...]]) -> list[str]:
 class ImageFiles(DataFile):
     """Image files, each with its name in the output and its class or ""."""
 
+    path: Path
+
     def __init__(
         self, path: Path, files: list[Path], names: list[str], classes: list[str], label: str = "label"
     ) -> None:
         self.path, self.image_paths, self._names, self._classes = path, files, names, np.array(classes)
         self.columns, self.ignored = None, set()
         self.label = label if any(classes) else ""
+        self._in_folders = label == "folder"
+        if self._in_folders:
+            self.gap_advice = "It is in no class's folder: move it into one"
 
     @classmethod
     def in_folder(cls, path: Path, files: list[Path]) -> "ImageFiles":
         """``path`` may also be the one file."""
         names = [file.relative_to(path if path.is_dir() else path.parent) for file in files]
         return cls(path, files, [name.as_posix() for name in names], _classes([name.parts for name in names]), "folder")
+
+    def missing_labels(self, wanted: str) -> str:
+        return "its images are not in one folder per class." if self._in_folders else "its lines have none."
 
     @cached_property
     def _white(self) -> int:
@@ -119,7 +154,7 @@ class ImageFiles(DataFile):
     def blocks(self, selection: Selection) -> Iterator[Block]:
         if selection.id:
             raise InputError(f"{self.path} holds image files, which are named by their paths. Leave out --id.")
-        rows = max(1, BLOCK_BYTES // (3 * selection.image_size**2))
+        rows = max(1, BLOCK_BYTES // (3 * max(selection.image_size, 32) ** 2))
         for start in range(0, len(self.image_paths), rows):
             part = slice(start, start + rows)
             files = self.image_paths[part]
@@ -127,5 +162,9 @@ class ImageFiles(DataFile):
                 images = np.stack([read_image(file, selection.image_size, lambda: self._white) for file in files])
             else:
                 images = np.empty((len(files), 0))
-            labels = Names.of(self._classes[part]) if self.label else None
+            labels: Names | Numbers | None = None
+            if self.label and selection.task == "regression":
+                labels = Numbers.of([self.label], self._classes[part])
+            elif self.label and selection.task:
+                labels = Names.of(self._classes[part], verbatim=selection.task == "multilabel")
             yield Block(images, [], labels, self._names[part], list(map(str, files)).__getitem__)

@@ -1,4 +1,4 @@
-"""What a row is to ``fedrf-once``. The target's columns alone decide it, so no source need describe its data."""
+"""Schemas under which rows stay as they are: nothing is filled in, centred or made one-hot."""
 
 from functools import cached_property
 from typing import Any
@@ -13,7 +13,10 @@ from fedrf.data.schema import Schema
 
 
 class Layout(Schema):
-    """The columns of numbers, sorted by name and with NaN for a gap, then each category's number, or -1."""
+    """The columns of numbers, sorted by name and with NaN for a gap, then each category's number, or -1.
+
+    One site's columns alone can decide it, so an invitation needs no other site to describe its data.
+    """
 
     @classmethod
     def of(cls, columns: list[str] | int, categories: dict[str, list[str]], image_size: int = 0) -> "Layout":
@@ -33,7 +36,13 @@ class Layout(Schema):
     def shape(self) -> tuple[int, ...]:
         return super().shape if self.image_size else (len(self.columns),)
 
-    def encode(self, block: Block, *, exact: bool = False) -> np.ndarray:
+    @cached_property
+    def offset(self) -> np.ndarray:
+        return np.zeros(len(self.numbers))
+
+    def encode(self, block: Block) -> Any:
+        if isinstance(block.values, Tensor):
+            return block.values
         if not self.categories:
             return np.require(block.values, requirements=["C", "W"])
         known = ({name: place for place, name in enumerate(values)} for values in self.categories.values())

@@ -23,12 +23,16 @@ class Moments(NamedTuple):
     @classmethod
     def of(cls, values: np.ndarray) -> "Moments":
         gaps = np.isnan(values)
-        count = len(values) - gaps.sum(axis=0, dtype=np.float64)
+        has_gaps = bool(gaps.any())
+        count = np.full(values.shape[1], float(len(values)))
         centred = values.astype(np.float64, order="C")
-        centred[gaps] = 0
+        if has_gaps:
+            count -= gaps.sum(axis=0)
+            centred[gaps] = 0
         mean = centred.sum(axis=0) / np.maximum(count, 1)
         centred -= mean
-        centred[gaps] = 0
+        if has_gaps:
+            centred[gaps] = 0
         return cls(count, mean, np.einsum("ij,ij->j", centred, centred) / np.maximum(count, 1))
 
     def merge(self, other: "Moments") -> "Moments":
@@ -57,6 +61,11 @@ class Fences(NamedTuple):
         return (values < self.low) | (values > self.high)
 
 
+def tamed(values: np.ndarray) -> np.ndarray:
+    """The values, with NaN in place of each wild cell."""
+    return np.where(Fences.of(values).wild(values), np.nan, values)
+
+
 class Sample:
     """A bounded number of evenly spaced rows from a stream, and each column's extremes."""
 
@@ -76,11 +85,15 @@ class Sample:
         for extreme, pick in zip(self._extremes, (np.fmin, np.fmax), strict=True):
             pick(extreme, pick.reduce(values, axis=0), out=extreme)
 
+    def rows(self) -> np.ndarray:
+        """Those that were kept, and the extremes if any were not."""
+        return self._rows if self._stride == 1 else np.concatenate([self._rows, self._extremes])
+
     def fences(self) -> Fences:
         """Median and deviation are those of the distinct values, so a code such as -999 counts once however often
         it occurs, and so does the 0 of a sparse column.
         """
-        rows = self._rows if self._stride == 1 else np.concatenate([self._rows, self._extremes])
+        rows = self.rows()
         low, high = np.full(rows.shape[1], -np.inf), np.full(rows.shape[1], np.inf)
         if len(rows) <= _FEWEST_WITNESSES:
             return Fences(low, high)

@@ -4,6 +4,7 @@ import io
 from dataclasses import dataclass
 
 from fedrf.config import Settings, setting
+from fedrf.data.formats import FORMATS, format_named
 from fedrf.errors import InputError
 
 MAX_COLUMNS = 100_000
@@ -25,12 +26,14 @@ class ReadOptions(Settings):
     label: str = setting("", "column or array of class labels (default: label, labels, class, target or y)")
     ignore: tuple[str, ...] = setting((), "columns or arrays to leave out")
     categorical: tuple[str, ...] = setting((), "columns to read as categories although they look like numbers")
+    unlabelled: tuple[str, ...] = setting((), "labels that stand for no label, such as -999; their rows are left out")
     missing: str = setting(
         "refuse", "stop at a missing value, or fill in the column's mean", choices=("refuse", "mean")
     )
     decimal: str = setting("auto", "decimal mark of numbers in text", choices=("auto", "point", "comma"))
     header: str = setting("auto", "whether a table's first row names its columns", choices=("auto", "yes", "no"))
     encoding: str = setting("utf-8", "encoding of text files")
+    format: str = setting("", f"format of files whose suffix says nothing: {', '.join(FORMATS)}")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -38,6 +41,8 @@ class ReadOptions(Settings):
             io.TextIOWrapper(io.BytesIO(), self.encoding)
         except LookupError:
             raise InputError(f"{self.encoding!r} is not an encoding. Try utf-8, utf-16 or cp1252.") from None
+        if self.format and not format_named(self.format):
+            raise InputError(f"format must be one of {', '.join(FORMATS)}, not {self.format!r}.")
 
     @property
     def fills(self) -> bool:

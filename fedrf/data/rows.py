@@ -48,6 +48,11 @@ class Rows(ABC):
         """The shape of one sample."""
         return tuple(self.take(torch.zeros(1, dtype=torch.int64)).x.shape[1:])
 
+    def labels(self) -> Tensor | None:
+        """Of all the rows, in order."""
+        parts = [batch.y for batch in self.scan(rows_per_batch(self.shape)) if batch.y is not None]
+        return torch.cat(parts) if parts else None
+
     def stream(self, batch_size: int, seed: int, position: int = 0) -> Iterator[Batch]:
         """Endless shuffled batches of ``min(batch_size, len(self))`` rows, skipping the first ``position`` batches.
 

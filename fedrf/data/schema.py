@@ -1,24 +1,23 @@
 """What all clients agree on: columns, categories and classes, and how a row becomes the model's input."""
 
-import re
-import unicodedata
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
-from itertools import combinations
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fedrf.config import SMALLEST_GROUP
+from fedrf.data.classes import alike, merge_classes
+from fedrf.data.columns import check_columns, check_first_index
 from fedrf.data.description import Description
 from fedrf.data.formats.blocks import Block, Selection, are_sparse, check_width, refuse_cell
 from fedrf.data.formats.cells import natural
 from fedrf.data.moments import Moments
-from fedrf.data.options import MAX_CATEGORIES, MAX_CLASSES
-from fedrf.data.reader import check_columns
+from fedrf.data.options import MAX_CATEGORIES
 from fedrf.errors import InputError, gather, listing, quote
 
 # Rows are stored as float32. A column this many deviations from zero, such as a timestamp, is centred first.
@@ -64,12 +63,9 @@ class Schema:
     def selection(self, id: str = "") -> Selection:
         return Selection(self.numbers, list(self.categories), self.image_size, id)
 
-    def encode(self, block: Block, *, exact: bool = False) -> np.ndarray:
-        """Rows as they are stored: numbers filled in, then each category's number, or -1, then the flags.
-
-        With ``exact`` they are float64, and no column is centred.
-        """
-        if self.image_size:
+    def encode(self, block: Block) -> Any:
+        """Rows as they are stored: numbers filled in, then each category's number, or -1, then the flags."""
+        if not self.columns:
             return block.values
         values, gaps = block.values, np.isnan(block.values)
         if gaps.any():
@@ -77,8 +73,8 @@ class Schema:
                 problem = "the value is missing, and no mean of this column is known to fill it with"
                 refuse_cell(block.where(row), self.numbers[place], problem, "Fill it in, or pass --ignore")
             values = np.where(gaps, self.moments.mean, values)
-        encoded = np.empty((len(values), len(self.columns)), np.float64 if exact else np.float32)
-        encoded[:, : len(self.numbers)] = values - self.offset if self.offset.any() and not exact else values
+        encoded = np.empty((len(values), len(self.columns)), np.float32)
+        encoded[:, : len(self.numbers)] = values - self.offset if self.offset.any() else values
         for place, (known, names) in enumerate(zip(self.categories.values(), block.texts, strict=True)):
             encoded[:, len(self.numbers) + place] = names.look_up({name: i for i, name in enumerate(known)}, -1)
         return np.concatenate([encoded, gaps[:, self.flagged]], 1) if self.flagged else encoded
@@ -92,11 +88,6 @@ class Schema:
         one_hot = [(codes[:, place, None] == known).to(encoded.dtype) for place, known in enumerate(ranges)]
         return torch.cat([numbers, *one_hot, encoded[:, len(self.columns) :]], dim=1)
 
-    def unseen(self, block: Block) -> dict[str, set[str]]:
-        """The values in these rows that are not among a column's categories."""
-        pairs = zip(self.categories.items(), block.texts, strict=True)
-        return {name: new for (name, known), names in pairs if (new := set(names.distinct) - {"", *known})}
-
     def state(self) -> dict[str, Any]:
         plain = {name: getattr(self, name) for name in ("classes", "columns", "categories", "image_size")}
         return plain | {"moments": self.moments.tensor()} | ({"flagged": list(self.flagged)} if self.flagged else {})
@@ -108,7 +99,10 @@ class Schema:
 
 def merge(descriptions: Mapping[str, Description], image_size: int, target: str = "") -> tuple[Schema, list[str]]:
     """One schema for these clients, and warnings. The columns that most of them have are the right ones."""
+    notes = _duplicate_notes(descriptions)
     if all(are_sparse(each.columns) for each in descriptions.values()):
+        (one, its), *others = ((name, each.columns or []) for name, each in descriptions.items())
+        notes += gather(note for name, own in others for note in check_first_index(name, own, one, its))
         every = sorted({name for each in descriptions.values() for name in each.columns or ()}, key=natural)
         descriptions = {name: each.padded(every) for name, each in descriptions.items()}
     descriptions, lacking = _common_columns(descriptions, target) if target else (descriptions, [])
@@ -131,21 +125,31 @@ def merge(descriptions: Mapping[str, Description], image_size: int, target: str 
         return Moments(*np.stack(description.moments)[:, np.array(shared, dtype=bool)])
 
     pooled = reduce(Moments.merge, map(moments, descriptions.values()), Moments.of(np.empty((0, len(numbers)))))
-    classes = {name: set(description.classes) for name, description in descriptions.items() if description.classes}
+    by_source = {name: description.classes for name, description in descriptions.items() if description.classes}
+    classes, class_notes = merge_classes(by_source, "classification", reference.outputs) if by_source else ([], [])
     schema = Schema(
-        classes=sorted(set().union(*classes.values()), key=natural),
-        columns=columns,
-        categories=categories,
-        moments=pooled,
-        image_size=0 if columns else image_size,
+        classes=classes, columns=columns, categories=categories, moments=pooled, image_size=0 if columns else image_size
     )
-    check_width("With one column for each category, the data", schema.shape[0])
-    if len(schema.classes) > MAX_CLASSES:
-        raise InputError(f"The sources have {len(schema.classes):,} classes, and the limit is {MAX_CLASSES:,}.")
-    notes = lacking + gather(class_notes(classes))
-    alike = {column: groups[0] for column, values in categories.items() if (groups := _alike(values))}
-    notes += gather(f"Column {quote(name)}: {listing(group)} are taken as different." for name, group in alike.items())
-    return schema, notes
+    if columns:
+        check_width("With one column for each category, the data", schema.shape[0])
+    return schema, notes + lacking + class_notes + spelling_notes(categories)
+
+
+def spelling_notes(categories: Mapping[str, Collection[str]]) -> list[str]:
+    groups = {column: found[0] for column, values in categories.items() if (found := alike(values))}
+    return gather(f"Column {quote(name)}: {listing(group)} are taken as different." for name, group in groups.items())
+
+
+def _duplicate_notes(descriptions: Mapping[str, Description]) -> list[str]:
+    """Sources with equal counts and equal moments are copies of one file."""
+    first_with: dict[tuple[Any, ...], str] = {}
+    notes = []
+    for name, each in descriptions.items():
+        if each.classes and each.rows >= SMALLEST_GROUP and each.moments.variance.any():
+            moments = np.stack(each.moments).astype(np.float32).tobytes()
+            if (first := first_with.setdefault((tuple(each.counts or ()), moments), name)) != name:
+                notes.append(f"{name}: it seems to be a duplicate of {first}, whose rows then count twice.")
+    return gather(notes)
 
 
 def _common_columns(
@@ -202,33 +206,3 @@ def _merge_categories(descriptions: Mapping[str, Description]) -> dict[str, list
             )
         merged[column] = sorted(values, key=natural)
     return merged
-
-
-def _alike(names: Collection[str]) -> list[list[str]]:
-    """Groups of names that differ only in case, spacing, a full stop or leading zeros."""
-    groups = defaultdict(list)
-    for name in sorted(names):
-        folded = unicodedata.normalize("NFKC", name).casefold()
-        groups[name.lstrip("0") if name.isdigit() else re.sub(r"[ _]|\.$", "", folded)].append(name)
-    return [group for group in groups.values() if len(group) > 1]
-
-
-def shifted(classes: Collection[str], others: Collection[str]) -> bool:
-    """Whether one set of classes counts from 0 where the other counts from 1."""
-    counts = [{str(number + start) for number in range(len(classes))} for start in (0, 1)]
-    return len(classes) > 1 and [set(classes), set(others)] in (counts, counts[::-1])
-
-
-def class_notes(classes: Mapping[str, set[str]]) -> list[str]:
-    notes = []
-    for group in _alike(set().union(*classes.values())):
-        if not any(own.issuperset(group) for own in classes.values()):
-            places = (f"{quote(name)} at {next(c for c, own in classes.items() if name in own)}" for name in group)
-            raise InputError(f"The classes {' and '.join(places)} differ only in spelling. Give them one name.")
-        notes.append(f"The classes {listing(group)} are taken as different.")
-    distinct = {frozenset(own): name for name, own in classes.items()}
-    for one, other in combinations(distinct, 2):
-        if len(one) == len(other) and shifted(one, other):
-            low, high = (distinct[own] for own in ((one, other) if "0" in one else (other, one)))
-            return [*notes, f"{low} numbers its classes from 0 and {high} from 1. They are matched by value."]
-    return notes

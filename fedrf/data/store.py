@@ -90,7 +90,7 @@ class StoredRows(Rows):
         self._length, self._shape, self._dtype = index["length"], index["shape"], np.dtype(index["dtype"])
         self._row_bytes = math.prod(self._shape) * self._dtype.itemsize
         self._x = self._map(_SAMPLES, self._row_bytes).view(getattr(torch, index["dtype"])).view(-1, *self._shape)
-        self.labels = self._map(_LABELS, 8).view(torch.int64)
+        self._y = self._map(_LABELS, 8).view(torch.int64)
 
     def _map(self, name: str, row_bytes: int) -> Tensor:
         # A shared mapping, since a private one counts against the process's limit on data.
@@ -99,8 +99,11 @@ class StoredRows(Rows):
     def __len__(self) -> int:
         return self._length
 
+    def labels(self) -> Tensor:
+        return self._y
+
     def take(self, index: Tensor) -> Batch:
-        return Batch(self._expand(self._x.index_select(0, index)), self.labels[index], index)
+        return Batch(self._expand(self._x.index_select(0, index)), self._y[index], index)
 
     def _stretch(self, start: int, size: int) -> Batch:
         """``size`` rows from ``start``, wrapping round at the end."""

@@ -3,14 +3,16 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
+
+from fedrf.evaluation.calibration import calibrate, evidence_of
 
 SMALLEST_SHARE = 0.02  # This fraction of an equal share is added to every share, so that its logarithm is finite.
 _NO_SHARE = 1e-4
 _TRUST = 0.9  # What a row says against the prior counts for this much, since the labels came from other sites.
 _UNCHANGED = 1.0, 0.0
+_LEAST_SCALES = 0.05, 0.0  # The curve must rise.
 _NUMBERS = 1 << 18  # Calibration reads at most this many logits.
 
 
@@ -58,7 +60,7 @@ class Priors(NamedTuple):
         return _powers(logits) @ logits.new_tensor(self.scales) + bias.to(logits)
 
 
-def calibrate(
+def scales_and_bias(
     adapted: Tensor, plain: Tensor, source_mix: list[float], prior: list[float], smoothing: float
 ) -> tuple[list[float], list[float]]:
     """The scales and the biases that make ``adapted`` logits as sure as the sources' labels warrant.
@@ -67,23 +69,21 @@ def calibrate(
     rows, which only labels have shaped, stand in for labels: under the ``prior`` that fits the sources' rows, and
     without the label smoothing towards ``source_mix``.
     """
-    from scipy.optimize import minimize
-    from scipy.special import log_softmax
+    step, log_mix = max(1, adapted.numel() // _NUMBERS), _log(source_mix).double()
+    powers = _powers(adapted[::step].double())
+    wanted = (plain[::step].double() + _log(prior)).softmax(1)
+    wanted = torch.maximum(wanted - smoothing * log_mix.exp(), smoothing**2 * wanted)
+    wanted = (_TRUST * wanted.log() + (1 - _TRUST) * log_mix).softmax(1)
 
-    step, start = max(1, adapted.numel() // _NUMBERS), _log(source_mix).double().numpy()
-    powers = _powers(adapted[::step].double()).numpy()
-    wanted = np.exp(log_softmax(plain[::step].double().numpy() + _log(prior).numpy(), 1))
-    wanted = np.maximum(wanted - smoothing * np.exp(start), smoothing**2 * wanted)
-    wanted = wanted**_TRUST * np.exp((1 - _TRUST) * start)
-    wanted /= wanted.sum(1, keepdims=True)
+    def logits(theta: Tensor) -> Tensor:
+        return powers @ theta[:2] + theta[2:]
 
-    def loss(change: np.ndarray) -> tuple[float, np.ndarray]:
-        # The penalty is that of one row, and keeps the fit finite where a class is never predicted.
-        found = log_softmax(powers @ (change[:2] + _UNCHANGED) + start + change[2:], 1)
-        error = np.exp(found) - wanted
-        gradient = np.append(np.tensordot(error, powers, 2), error.sum(0)) + change
-        return (change @ change / 2 - (wanted * found).sum()) / len(powers), gradient / len(powers)
-
-    bounds = [(-0.95, None), (0, None), *[(None, None)] * len(start)]
-    change = minimize(loss, np.zeros(2 + len(start)), jac=True, method="L-BFGS-B", bounds=bounds).x
-    return (change[:2] + _UNCHANGED).tolist(), (start + change[2:]).tolist()
+    unchanged = torch.cat([log_mix.new_tensor(_UNCHANGED), log_mix])
+    least = torch.cat([log_mix.new_tensor(_LEAST_SCALES), torch.full_like(log_mix, -torch.inf)])
+    weights = log_mix.new_full((len(powers), 1), 1 / len(powers))
+    evidence = evidence_of(logits, weights, wanted, unchanged)
+    # The penalty is that of one row, and keeps the fit finite where a class is never predicted.
+    theta = calibrate(
+        logits, weights, evidence, start=unchanged, penalty=0.5 / len(powers), centre=unchanged, least=least
+    )
+    return theta[:2].tolist(), theta[2:].tolist()

@@ -1,10 +1,13 @@
 """Which columns differ between sites, and whether a unit could be the cause. It needs means and variances alone."""
 
 from collections.abc import Mapping, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
+from fedrf.config import SMALLEST_GROUP
+from fedrf.data.moments import Moments
 from fedrf.errors import listing, quote
 
 SHOWN = 8
@@ -19,11 +22,24 @@ def _majority(values: np.ndarray) -> np.ndarray:
     return np.sort(values, axis=0)[(len(values) - 1) // 2]
 
 
+def _gap_and_ratio(
+    mean: np.ndarray, spread: np.ndarray, their_mean: np.ndarray, their_spread: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """How many pooled deviations lie between two means, and the ratio of the wider spread to the narrower."""
+    pooled = np.sqrt((spread**2 + their_spread**2) / 2)
+    narrower = np.minimum(spread, their_spread)
+    gap = np.abs(mean - their_mean) / np.where(pooled > 0, pooled, np.inf)
+    return gap, np.maximum(spread, their_spread) / np.where(narrower > 0, narrower, np.inf)
+
+
+def _has_moved(gap: np.ndarray, ratio: np.ndarray) -> np.ndarray:
+    return (gap >= _FAR_GAP) | ((gap >= _GAP_WITH_RATIO[0]) & (ratio >= _GAP_WITH_RATIO[1]))
+
+
 def _is_another_unit(gap: np.ndarray, ratio: np.ndarray, dense: np.ndarray, scaled: np.ndarray) -> np.ndarray:
     """``scaled`` says where mean and spread differ by about the same factor, as they do between two units."""
     evident = ratio >= _EVIDENT_RATIO
-    likely = evident | (gap >= _FAR_GAP) | (dense & (ratio >= _SUSPECT_RATIO))
-    likely |= (gap >= _GAP_WITH_RATIO[0]) & (ratio >= _GAP_WITH_RATIO[1])
+    likely = evident | (dense & (ratio >= _SUSPECT_RATIO)) | _has_moved(gap, ratio)
     if gap.shape[1] < _MANY_COLUMNS:
         return likely
     return np.where(likely.mean(1, keepdims=True) > 0.9, likely, evident & dense & scaled)
@@ -58,8 +74,7 @@ def shifted_columns(
         mean, spread, their_spreads = means[own, :count], spreads[own, :count], spreads[others, :count]
         pooled = np.sqrt((spread**2 + their_spreads**2) / 2)
         unit = np.where(pooled > 0, pooled, np.inf)
-        gap, narrower = np.abs(mean - means[others, :count]) / unit, np.minimum(spread, their_spreads)
-        ratio = np.maximum(spread, their_spreads) / np.where(narrower > 0, narrower, np.inf)
+        gap, ratio = _gap_and_ratio(mean, spread, means[others, :count], their_spreads)
         shifts[own, :count] = _majority(np.hypot(gap, (spread - their_spreads) / unit))
         shifts[own, count:] = _majority(np.abs(angles[own] - angles[others]))
         first, second = np.abs(mean) * their_spreads, np.abs(means[others, :count]) * spread
@@ -89,6 +104,33 @@ def shifted_columns(
             f"{there} elsewhere.{also} Convert it, or leave it out."
         )
     return list(largest.values()), warnings
+
+
+def comparable(moments: Mapping[str, Moments]) -> dict[str, np.ndarray]:
+    """Each site's means and variances. Where a site has too few values, it has the others' mean and no spread."""
+    known = {
+        site: each._replace(present=each.present * (each.present >= SMALLEST_GROUP)) for site, each in moments.items()
+    }
+    pooled = reduce(Moments.merge, known.values()).mean
+    return {
+        site: np.where(each.present > 0, [each.mean, each.variance], [pooled, np.zeros_like(pooled)])
+        for site, each in known.items()
+    }
+
+
+def label_unit_notes(labels: Mapping[str, tuple[float, float]]) -> list[str]:
+    """A warning if a regression's label seems to have two units, from its mean and variance at each source."""
+    sites = list(labels)
+    means, variances = np.array(list(labels.values())).reshape(-1, 2).T
+    spreads = np.sqrt(variances.clip(0))
+    gap, ratio = _gap_and_ratio(means[:, None], spreads[:, None], means, spreads)
+    differs = (ratio >= _SUSPECT_RATIO) | _has_moved(gap, ratio)
+    if not differs.any():
+        return []
+    odd = int(differs.sum(axis=1).argmax())
+    other = int(differs[odd].argmax())
+    here, there = (f"{means[site]:.4g} ± {spreads[site]:.3g} at {sites[site]}" for site in (odd, other))
+    return [f"The label may be in two units: it is {here}, and {there}. Convert one, or the model is of no use."]
 
 
 def describe(shift: Mapping[str, Any]) -> tuple[str, str]:

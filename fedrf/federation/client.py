@@ -15,7 +15,7 @@ from fedrf.data.feed import Feed
 from fedrf.data.rows import Batch, Relabelled, Rows
 from fedrf.devices import choose_device, to_device
 from fedrf.evaluation.priors import bias_for
-from fedrf.evaluation.scoring import View, add_to_tally, empty_tally
+from fedrf.evaluation.tally import add_to_tally, empty_tally
 from fedrf.federation.codec import Codec
 from fedrf.federation.local import Local
 from fedrf.federation.messages import Action, BadMessage, Reply, Request, part_of
@@ -23,7 +23,7 @@ from fedrf.federation.method import Method, Round
 from fedrf.federation.schedule import Schedule
 from fedrf.federation.sketches import SKETCH_ROWS, num_groups, sketch_groups
 from fedrf.federation.task import Task
-from fedrf.model.network import build_model
+from fedrf.model.network import View, build_model
 from fedrf.model.scaling import Scaler, moments_of
 
 MOMENT_ROWS, MOMENT_NUMBERS = 65536, 2**23  # The moments are taken from a sample within both limits.

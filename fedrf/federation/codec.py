@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from fedrf import storage
-from fedrf.evaluation.scoring import empty_tally
+from fedrf.evaluation.tally import empty_tally
 from fedrf.federation.messages import BadMessage, Message, NotFinite, Reply, Request, part_of, tensors_of
 from fedrf.federation.method import Method
 from fedrf.federation.sketches import num_groups, random_features

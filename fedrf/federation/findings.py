@@ -7,15 +7,12 @@ from typing import Any
 import torch
 
 from fedrf.config import SMALLEST_GROUP
-from fedrf.evaluation.scoring import is_no_better_than_chance, scores_of
+from fedrf.evaluation.tally import is_no_better_than_chance, scores_of
+from fedrf.evaluation.warnings import MOST_CLIENTS_COMPARED, chance_note, change_notes
 from fedrf.federation.averaging import Update, average
 from fedrf.federation.messages import Reply
 from fedrf.federation.server import Server
 from fedrf.federation.sketches import pool
-
-LARGE_CHANGE = 0.25  # A warning says when adaptation changes more than this share of the target's predictions.
-MOST_CLIENTS_COMPARED = 32  # A table of all pairs grows with the square, and a larger one is unreadable.
-USELESS = "Do not use it: check that the labels belong to their rows, and add rows or columns that bear on them."
 
 logger = logging.getLogger("fedrf")
 
@@ -56,12 +53,7 @@ def at_end(server: Server, replies: Mapping[str, Reply]) -> dict[str, Any]:
     by_source = {name: reply.tally for name, reply in replies.items() if reply.tally is not None}
     tallies = list(by_source.values())
     changed = None if target.changed is None else float(target.changed)
-    warnings = []
-    if changed is not None and changed > LARGE_CHANGE:
-        warnings.append(
-            f"Adaptation changed {changed:.0%} of the target's predictions. That may be a large gain or a large "
-            "loss: label a few rows, and compare with source-only."
-        )
+    warnings = change_notes(changed, "label a few rows, and compare with source-only")
     if server.method.adapts and not server.findings["distances_before"]:
         warnings.append(
             f"The target, or every source, has fewer than {SMALLEST_GROUP} rows to sketch, so their distance is "
@@ -70,10 +62,8 @@ def at_end(server: Server, replies: Mapping[str, Reply]) -> dict[str, Any]:
     if server.config.holdout and not any(tally.any() for tally in tallies):
         warnings.append("The sources have too few rows to hold any out, so there is no held-out score.")
     elif tallies and is_no_better_than_chance(total := torch.stack(tallies).sum(0)):
-        warnings.append(
-            f"The model is no better than chance on the sources' held-out rows: its balanced accuracy is "
-            f"{(scores_of(total) or {})['balanced_accuracy']:.1f}%. {USELESS}"
-        )
+        balanced = (scores_of(total) or {})["balanced_accuracy"]
+        warnings.append(chance_note(f"the sources' held-out rows: its balanced accuracy is {balanced:.1f}%"))
     for warning in warnings:
         logger.warning("%s", warning)
     sources = [replies[name] for name in sorted(server.task.sources) if name in replies]

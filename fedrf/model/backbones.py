@@ -1,5 +1,6 @@
 """Networks that turn images into feature vectors: a small CNN, or a pretrained model cut in two."""
 
+import hashlib
 from typing import Any, NamedTuple
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fedrf.config import Config
+from fedrf.errors import InputError
 
 SMALL_CNN = "small-cnn"
 SMALL_CNN_SIZE = 32
@@ -105,6 +107,20 @@ def build_backbone(config: Config, *, pretrained: bool = True) -> Backbone:
         return Backbone(nn.Sequential(pixels, network, nn.Flatten()), None)
     early, last = _split_before_last_stage(name, network)
     return Backbone(nn.Sequential(pixels, *early), nn.Sequential(last, nn.AdaptiveAvgPool2d(1), nn.Flatten()))
+
+
+def digest_of_weights(network: nn.Module) -> str:
+    """It tells whether two sites have the same weights. Their names play no part, since libraries rename layers."""
+    digest = hashlib.sha256()
+    for value in network.state_dict().values():
+        if isinstance(value, Tensor) and value.is_floating_point():
+            digest.update(value.detach().cpu().float().contiguous().numpy().tobytes())
+    return digest.hexdigest()
+
+
+def check_backbone(config: Config, *, images: bool) -> None:
+    if not images and (config.backbone != Config.backbone or config.finetune):
+        raise InputError("--backbone and --finetune are for images, but the clients have columns.")
 
 
 def _downloaded(name: str, build: Any, *arguments: Any, **options: Any) -> nn.Module:

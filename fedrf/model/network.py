@@ -3,11 +3,11 @@
 import copy
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedrf.config import Config
 from fedrf.model.backbones import Backbone, build_backbone
@@ -15,6 +15,14 @@ from fedrf.model.scaling import Scaler
 
 PARTS = ("scaler", "extractor", "projection", "classifier")  # What can be sent. The frozen backbone never is.
 LOGIT_SCALE = 8.0  # Unit-norm features would otherwise need large weights for confident predictions.
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+
+
+class View(NamedTuple):
+    """Some rows as a model sees them."""
+
+    features: Tensor
+    predicted: Tensor
 
 
 def _frozen_layers(network: nn.Module) -> list[nn.Module]:
@@ -124,6 +132,12 @@ class Model(nn.Module):
         }
 
 
+def check_shape(shape: tuple[int, ...]) -> None:
+    """Refuse samples that none of our own networks takes."""
+    if len(shape) != 1 and (len(shape) != 3 or shape[0] != 3):
+        raise ValueError(f"Samples must be rows (columns,) or images (3, height, width), not {tuple(shape)}.")
+
+
 def build_model(
     shape: tuple[int, ...],
     num_classes: int,
@@ -145,12 +159,9 @@ def build_model(
         torch.default_generator.manual_seed(config.seed)
         if extractor is not None:
             backbone = Backbone(None, _own_copy(extractor))
-        elif len(shape) == 1:
-            backbone = Backbone(None, None)
-        elif len(shape) == 3 and shape[0] == 3:
-            backbone = build_backbone(config, pretrained=pretrained)
         else:
-            raise ValueError(f"Samples must be rows (columns,) or images (3, height, width), not {tuple(shape)}.")
+            check_shape(shape)
+            backbone = Backbone(None, None) if len(shape) == 1 else build_backbone(config, pretrained=pretrained)
         # A sample only serves to learn the network's width. One that starts with an embedding needs whole numbers.
         first = next((each for each in (extractor or nn.Identity()).modules() if list(each.parameters(False))), None)
         weights = (each for each in (backbone.trained or nn.Identity()).parameters() if each.is_floating_point())
@@ -173,7 +184,7 @@ def frozen_copy(extractor: nn.Module) -> nn.Module:
 def _own_copy(extractor: nn.Module) -> nn.Module:
     own = copy.deepcopy(extractor).cpu()
     for layer in _frozen_layers(own):
-        if isinstance(layer, _BatchNorm):
+        if isinstance(layer, BATCH_NORMS):
             layer.track_running_stats = False  # It still uses its statistics, but nothing resets them.
     # Adam's squared gradients vanish in float16.
     return own.float() if any(each.dtype == torch.float16 for each in own.parameters()) else own

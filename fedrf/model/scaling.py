@@ -9,15 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fedrf.data.moments import WIDE, Fences, Moments
+from fedrf.data.moments import WIDE, Moments
+from fedrf.data.standard import LARGEST_SCORE, are_counts, column_statistics, gains, standardised
 
-LARGEST_SCORE = 8.0  # Values are clipped at this many standard deviations, so that none drowns the rest of its row.
 MOMENTS = 5  # Per column: mean and variance, the same of the square root, and the share of negative values.
-
-
-def _root(x: Tensor) -> Tensor:
-    # Counts are mostly 0, and on 0 the CPU's vector square root takes a path that is far slower.
-    return x.clamp(min=1e-30).sqrt_()
 
 
 def is_measured(x: Tensor) -> Tensor:
@@ -27,17 +22,12 @@ def is_measured(x: Tensor) -> Tensor:
 
 def moments_of(x: Tensor) -> Tensor:
     """What a source sends about its columns, less their wild cells: ``(MOMENTS, columns)``, on the CPU."""
-    values = x.detach().cpu().double().numpy()
-    values = np.where(Fences.of(values).wild(values), np.nan, values)
-    plain, roots = Moments.of(values), Moments.of(_root(torch.from_numpy(values)).numpy())
-    return torch.from_numpy(np.stack([*plain[1:], *roots[1:], (values < 0).mean(0)]))
+    plain, roots, negative_shares = column_statistics(x.detach().cpu().double().numpy())
+    return torch.from_numpy(np.stack([plain.mean, plain.variance, roots.mean, roots.variance, negative_shares]))
 
 
 class Scaler(nn.Module):
-    """Standardises each column. Wide rows also get unit length, after a square root if they are never negative.
-
-    Such rows are counts or activations, whose few large entries would otherwise decide every distance.
-    """
+    """Standardises each column, as ``data/standard.py`` says. Wide rows also get unit length."""
 
     mean: Tensor
     gain: Tensor
@@ -58,14 +48,13 @@ class Scaler(nn.Module):
     def fit(self, moments: Sequence[Tensor], rows: Sequence[int]) -> None:
         """Pool the sources' moments. A column that is constant there taught the model nothing, and is ignored."""
         stacked = torch.stack(list(moments)).cpu().numpy()
-        root = self.is_wide and not stacked[:, 4].any()
+        root = self.is_wide and are_counts(stacked[:, 4].max(axis=0))
         sent = zip(rows, stacked[:, 2:4] if root else stacked[:, :2], strict=True)
         each = (Moments(np.full(len(means), count), means, variances.clip(0)) for count, (means, variances) in sent)
-        _, mean, variance = reduce(Moments.merge, each).tensor()
-        deviation = variance.sqrt()
+        pooled = reduce(Moments.merge, each)
         self.root.fill_(root)
-        self.mean.copy_(mean)
-        self.gain.copy_(torch.where(deviation > 1e-12 * mean.abs(), 1 / deviation, 0))
+        self.mean.copy_(torch.from_numpy(pooled.mean))
+        self.gain.copy_(torch.from_numpy(gains(pooled, constant=0)))
 
     def recentre(self, x: Tensor) -> None:
         """Make the mean of these rows the origin."""
@@ -77,13 +66,7 @@ class Scaler(nn.Module):
         return shift * is_measured(x)
 
     def _scores(self, x: Tensor) -> Tensor:
-        x = x if x.dtype == torch.float64 else x.float()
-        # Reading the flag would stall every step on a GPU, and an exported graph cannot branch on it.
-        if x.device.type != "cpu" or torch.compiler.is_exporting():
-            x = torch.where(self.root, _root(x), x)
-        elif self.root:
-            x = _root(x)
-        return (x - self.mean.to(x.dtype)).mul_(self.gain.to(x.dtype)).float()
+        return standardised(x, self.mean, self.gain, self.root).float()
 
     def forward(self, x: Tensor, noise: float = 0.0) -> Tensor:
         """Scaled rows. In training, ``noise`` adds that many standard deviations of Gaussian noise."""

@@ -16,6 +16,7 @@ from fedrf.once.fitting import (
     left_out,
     nearly_best,
     pseudo_labels,
+    rows_for,
     unit_margin,
 )
 from fedrf.once.vector_sums import VectorSums
@@ -26,6 +27,9 @@ SHARPNESSES = torch.logspace(-2.5, 0.5, 13, dtype=torch.float64)
 CANDIDATES = len(SHRINKAGES), len(SHARPNESSES)
 _SURE_ROWS = 10  # A class's mean over this many rows is taken to be as far off by chance as by its site.
 _LEAST_VOTE = 0.05  # This share of the votes is spread evenly, so that every source's classes keep a mean.
+_MOST_SHARE = 2 / 3  # The target's own regression takes up to this much of the score.
+_KEPT_CLASSES = 0.9  # Adaptation must leave this share of the sources' recognised class means recognised.
+_HELD_MEANS = 1 << 21
 _DRAWN_ROWS, _DRAWN_NUMBERS, _MOST_FACTORS = 1024, 2**22, 512
 
 
@@ -41,19 +45,23 @@ class Classes(NamedTuple):
     @classmethod
     def pooled(cls, sources: Sequence[VectorSums], votes: Tensor | None = None) -> "Classes":
         votes = torch.full((len(sources),), 1 / len(sources)) if votes is None else votes
-        counts, each = torch.stack([s.counts for s in sources]), torch.stack([s.means for s in sources])
-        noises = torch.tensor([s.noise for s in sources])[:, None] / counts.clamp(min=1).square()
-        shares = votes[:, None] * counts / (counts + _SURE_ROWS * (1 + each.shape[2] * noises * counts))
+        counts, width = torch.stack([source.counts for source in sources]), sources[0].means.shape[1]
+        noises = torch.tensor([source.noise for source in sources])[:, None] / counts.clamp(min=1).square()
+        shares = votes[:, None] * counts / (counts + _SURE_ROWS * (1 + width * noises * counts))
         known, shares = shares.any(0), F.normalize(shares, p=1, dim=0)
-        means = torch.einsum("sc,scd->cd", shares, each)
-        # How a class's mean differs between sources is how it may differ at the target: that counts as scatter.
-        between = ((each - means) * (shares / known.sum()).sqrt()[..., None])[(shares > 0) & (noises == 0)]
-        scales = [float(vote) / source.rows for vote, source in zip(votes, sources, strict=True)]
-        factors = torch.cat([between, *(k**0.5 * s.directions for k, s in zip(scales, sources, strict=True))])
-        diagonal = torch.stack([k * s.remainder for k, s in zip(scales, sources, strict=True)]).sum(0)
-        factors = factors[factors.norm(dim=1).argsort(descending=True, stable=True)]
-        diagonal += factors[_MOST_FACTORS:].square().sum(0)
-        return cls(means, factors[:_MOST_FACTORS], diagonal, (shares.square() * noises).sum(0), known)
+        means = torch.zeros_like(sources[0].means)
+        for source, share in zip(sources, shares, strict=True):
+            means.addcmul_(source.means, share[:, None])
+
+        factors, diagonal = means.new_zeros(0, width), means.new_zeros(width)
+        for source, share, vote in zip(sources, shares, votes.tolist(), strict=True):
+            # How a class's mean differs between sources is how it may differ at the target: that counts as scatter.
+            between = (source.means - means).mul_((share * (not source.noise) / known.sum()).sqrt()[:, None])
+            for more in (between, (vote / source.rows) ** 0.5 * source.directions.double()):
+                factors, rest = _strongest(factors, more)
+                diagonal += rest
+            diagonal += vote / source.rows * source.remainder
+        return cls(means, factors, diagonal, (shares.square() * noises).sum(0), known)
 
     def discriminant(self, shrinkage: float) -> Linear:
         """Log-likelihoods of the classes. Woodbury's identity inverts the covariance."""
@@ -61,14 +69,25 @@ class Classes(NamedTuple):
         diagonal, factors = (1 - shrinkage) * self.diagonal + shrinkage * sphere, self.factors * (1 - shrinkage) ** 0.5
         scaled = factors / diagonal
         inner = torch.eye(len(factors)) + scaled @ factors.T
-        weights = self.means.T / diagonal[:, None] - scaled.T @ torch.linalg.solve(inner, scaled @ self.means.T)
+        weights = (self.means / diagonal).T.addmm_(scaled.T, torch.linalg.solve(inner, scaled @ self.means.T), alpha=-1)
         # Privacy noise makes a mean longer, which would count against its class.
-        return Linear(weights, (self.noise * (1 / diagonal).sum() - (weights.T * self.means).sum(1)) / 2)
+        return Linear(weights, (self.noise * (1 / diagonal).sum() - torch.einsum("dc,cd->c", weights, self.means)) / 2)
+
+
+def _strongest(factors: Tensor, more: Tensor) -> tuple[Tensor, Tensor]:
+    """The longest of these rows, and the squares of the others by column."""
+    lengths = torch.cat([factors.norm(dim=1), more.norm(dim=1)])
+    is_kept = torch.zeros(len(lengths), dtype=torch.bool)
+    is_kept[lengths.argsort(descending=True, stable=True)[:_MOST_FACTORS]] = True
+    parts = list(zip((factors, more), (is_kept & (lengths > 0)).split([len(factors), len(more)]), strict=True))
+    rest = [torch.einsum("r,rd,rd->d", (~kept).double(), rows, rows) for rows, kept in parts]
+    return torch.cat([rows[kept] for rows, kept in parts]), rest[0] + rest[1]
 
 
 def _drawn(source: VectorSums, known: Tensor) -> tuple[Tensor, Tensor]:
     """Made-up rows with a source's means and scatter, equally many of each known class, and their labels."""
     classes, width = (known & (source.counts > 0)).nonzero()[:, 0], source.means.shape[1]
+    classes = classes[:: 1 + len(classes) // (rows_for(len(known), _DRAWN_ROWS) + 1)]
     labels = classes.repeat(max(1, min(_DRAWN_ROWS, _DRAWN_NUMBERS // width) // max(len(classes), 1)))
     random = torch.Generator().manual_seed(0)
     along = torch.randn(len(labels), len(source.directions), generator=random) @ source.directions
@@ -78,21 +97,21 @@ def _drawn(source: VectorSums, known: Tensor) -> tuple[Tensor, Tensor]:
 
 def held_out_losses(parts: Sequence[VectorSums]) -> Tensor:
     """The mean log loss of each candidate on parts that it was not fitted to."""
-    losses = []
+    losses: list[Tensor] = []
     for rest, held in left_out(parts):
         classes = Classes.pooled(rest)
-        models = [classes.discriminant(float(shrinkage)) for shrinkage in SHRINKAGES]
-        for source in held[:2]:
-            x, labels = _drawn(source, classes.known)
-            if len(labels) and classes.known.sum() > 1:
-                labels = classes.known.cumsum(0)[labels] - 1
-                # n rows cannot show an error rate below 1/n.
-                doubt = 1 / (source.rows + 1)
-                scores = (model(x)[:, classes.known] for model in models)
-                losses.append(
-                    [[F.cross_entropy(k * s, labels, label_smoothing=doubt) for k in SHARPNESSES] for s in scores]
-                )
-    return torch.tensor(losses).double().mean(0) if losses else torch.zeros(CANDIDATES, dtype=torch.float64)
+        drawn = [(source, *_drawn(source, classes.known)) for source in held[:2] if classes.known.sum() > 1]
+        drawn = [each for each in drawn if len(each[2])]
+        own = torch.empty(len(drawn), *CANDIDATES, dtype=torch.float64)
+        for place, shrinkage in enumerate(SHRINKAGES):
+            model = classes.discriminant(float(shrinkage))
+            for number, (source, x, labels) in enumerate(drawn):
+                scores, truth = model(x)[:, classes.known], classes.known.cumsum(0)[labels] - 1
+                doubt = 1 / (source.rows + 1)  # n rows cannot show an error rate below 1/n.
+                each = [F.cross_entropy(factor * scores, truth, label_smoothing=doubt) for factor in SHARPNESSES]
+                own[number, place] = torch.stack(each)
+        losses += own
+    return torch.stack(losses).mean(0) if losses else torch.zeros(CANDIDATES, dtype=torch.float64)
 
 
 def fit(sources: Sequence[VectorSums], losses: Tensor | None, x: Tensor) -> Fit:
@@ -102,33 +121,51 @@ def fit(sources: Sequence[VectorSums], losses: Tensor | None, x: Tensor) -> Fit:
     resolution = (max(float(losses.min()), 0.01) * sum(1 / source.rows for source in sources)) ** 0.5 / len(sources)
     chances = nearly_best(losses, resolution)
     shrinkage, sharpness = float(chances.sum(1) @ SHRINKAGES), float((chances.sum(0) @ SHARPNESSES.log()).exp())
-    even = Classes.pooled(sources)
-    before = even.discriminant(shrinkage).times(sharpness)
-    votes = _votes(sources, even, x, pseudo_labels(before(x), x)[0])
-    plain = Classes.pooled(sources, votes).discriminant(shrinkage).times(sharpness)
-
-    after, step = plain, 0.0
-    labels, informative = pseudo_labels(plain(x), x)
-    if informative:
-        own, start = _ridge(x, labels), plain.times(unit_margin(plain(x)))
-        goal = start.towards(own.times(unit_margin(own(x))), 2 / 3)
-        step = next((step for step in STEPS if _is_harmless(start, start.towards(goal, step), sources, votes)), 0.0)
-        after = _as_confident(start.towards(goal, step), plain, x)
     prior = F.normalize(torch.stack([source.counts for source in sources]).sum(0), p=1, dim=0).clamp(min=1e-12).log()
-    return Fit(before.times(1, prior), after.times(1, prior), {"shrinkage": shrinkage}, votes, step)
+    unadapted, votes = _vote(sources, shrinkage, sharpness, x)
+    before = (unadapted + prior).argmax(1)
+    model, step = _adapted(Classes.pooled(sources, votes).discriminant(shrinkage).times(sharpness), sources, votes, x)
+    model = model._replace(bias=model.bias + prior)
+    return Fit(model, float((model(x).argmax(1) != before).float().mean()), {"shrinkage": shrinkage}, votes, step)
 
 
-def _votes(sources: Sequence[VectorSums], even: Classes, x: Tensor, labels: Tensor) -> Tensor:
-    """The mixture of sources whose class means lie most like those of the target's pseudo-labels."""
-    shares = labels.mean(0).double()
+def _vote(sources: Sequence[VectorSums], shrinkage: float, sharpness: float, x: Tensor) -> tuple[Tensor, Tensor]:
+    """The target's scores under equal votes, and the mixture of sources whose class means lie most like its own."""
+    even = Classes.pooled(sources)
+    scores = sharpness * even.discriminant(shrinkage)(x)
+    labels = pseudo_labels(scores, x)[0]
+    shares, weights = labels.mean(0).double(), F.normalize(labels, p=1, dim=0).T
+    # The least squares need only the products of each pair of sites' centred means, and those add up over columns.
+    products = shares.new_zeros(len(sources) + 1, len(sources) + 1)
+    for columns in torch.arange(x.shape[1]).split(max(1, _HELD_MEANS // (len(shares) * len(sources)))):
+        theirs = (torch.where(s.counts[:, None] > 0, s.means[:, columns], even.means[:, columns]) for s in sources)
+        means = torch.stack([*theirs, (weights @ x[:, columns]).double()])
+        centred = ((means - (shares @ means)[:, None]) * shares.sqrt()[:, None]).flatten(1)
+        products += centred @ centred.T
+    values, vectors = torch.linalg.eigh(products)
+    root = (vectors * values.clamp(min=0).sqrt()).T.numpy()
+    found = torch.from_numpy(fit_shares(root[:, :-1], root[:, -1], 1.0))
+    return scores, (1 - _LEAST_VOTE) * found + _LEAST_VOTE / len(sources)
 
-    def layout(means: Tensor) -> Tensor:
-        return ((means - shares @ means) * shares.sqrt()[:, None]).flatten()
 
-    each = torch.stack([layout(torch.where(s.counts[:, None] > 0, s.means, even.means)) for s in sources], 1)
-    wanted = layout((F.normalize(labels, p=1, dim=0).T @ x).double())
-    found = torch.from_numpy(fit_shares(each.numpy(), wanted.numpy(), 1.0))
-    return (1 - _LEAST_VOTE) * found + _LEAST_VOTE / len(sources)
+def _adapted(plain: Linear, sources: Sequence[VectorSums], votes: Tensor, x: Tensor) -> tuple[Linear, float]:
+    """The model, moved towards a ridge regression on the target's pseudo-labels, and how far that went."""
+    labels, informative = pseudo_labels(plain(x), x)
+    if not informative:
+        return plain, 0.0
+    own = _ridge(x, labels)
+    plain_factor, own_factor = unit_margin(plain(x)), unit_margin(own(x))
+
+    def moved(step: float) -> Linear:
+        share = _MOST_SHARE * step
+        mixed = plain.times((1 - share) * plain_factor)
+        for part, other in zip(mixed, own, strict=True):
+            part.add_(other, alpha=share * own_factor)
+        return mixed
+
+    enough = _KEPT_CLASSES * _recognised(plain, sources, votes)
+    step = next((step for step in STEPS if _recognised(moved(step), sources, votes) >= enough), 0.0)
+    return _as_confident(moved(step), plain, x), step
 
 
 def _ridge(x: Tensor, labels: Tensor) -> Linear:
@@ -138,19 +175,17 @@ def _ridge(x: Tensor, labels: Tensor) -> Linear:
         weights = x.T @ torch.linalg.solve(x @ x.T + torch.eye(len(x)), centred)
     else:
         weights = torch.linalg.solve(x.T @ x + torch.eye(x.shape[1]), x.T @ centred)
-    return Linear(weights.double(), labels.mean(0).double())
+    return Linear(weights, labels.mean(0))
 
 
-def _is_harmless(start: Linear, adapted: Linear, sources: Sequence[VectorSums], votes: Tensor) -> bool:
-    """Whether the adapted model still recognises the class means that the sources vouch for."""
-    kept = [
-        torch.stack([model(source.means).argmax(1) == torch.arange(len(source.means)) for model in (start, adapted)])
-        .double()[:, source.counts > 0]
-        .mean(1)
-        for source in sources
-    ]
-    was, now = votes @ torch.stack(kept)
-    return bool(now >= 0.9 * was)
+def _recognised(model: Linear, sources: Sequence[VectorSums], votes: Tensor) -> float:
+    """The share of the sources' class means that the model gives to their own class."""
+    shares = []
+    for source in sources:
+        size = rows_for(len(source.means), len(source.means))
+        found = torch.cat([model(means).argmax(1) for means in source.means.split(size)])
+        shares.append((found == torch.arange(len(found)))[source.counts > 0].double().mean())
+    return float(votes @ torch.stack(shares))
 
 
 def _as_confident(model: Linear, reference: Linear, x: Tensor) -> Linear:

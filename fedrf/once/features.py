@@ -14,6 +14,7 @@ from torch.nn import functional as F
 
 import fedrf_kernels as fk
 from fedrf.data.moments import WIDE
+from fedrf.data.standard import LARGEST_SCORE, are_counts, column_statistics, gains, signed_root, standardised
 
 TABLE_WIDTH = 840  # The triangle of a Gram matrix this wide takes 0.7 MB.
 ADDITIVE_WIDTH = 520  # Of these, at most so many stand for single columns, unless there are too many columns.
@@ -22,8 +23,8 @@ MOST_KNOTS, SMOOTH_KNOTS = 64, 24
 _FEW_VALUES = 128  # A column with more is a measurement, whose single values mean nothing: it gets SMOOTH_KNOTS.
 MOST_TABLE_COLUMNS = 2048
 FEWEST_FREQUENCIES, VECTOR_FREQUENCIES = 64, 128
-LARGEST_SCORE = 8.0
 _TAIL = 0.005  # The outermost knots leave out this share of a column on each side.
+_FAR = 1e4  # A centre this many deviations from zero, as a timestamp's is, needs float64.
 _WAVE = 0.35  # The height of a Fourier feature, beside a ramp's 1.
 _ORDERS = (2, 3, 5, 10**6)  # A frequency involves this many columns, since most interactions are among a few.
 
@@ -119,7 +120,8 @@ class TableFeatures(nn.Module):
         return {"columns": [list(each) for each in self.columns], "categories": self.categories, **self._recipe}
 
     def _scores(self, x: Tensor) -> Tensor:
-        return ((x[:, : len(self.columns)] - self.centre) / self.spread).float().nan_to_num(0, 1e18, -1e18)
+        scores = standardised(x[:, : len(self.columns)].double(), self.centre, 1 / self.spread)
+        return scores.float().nan_to_num(0, 1e18, -1e18)
 
     def _categories(self, x: Tensor) -> Tensor:
         return x[:, self.category_column] == self.category_code
@@ -142,6 +144,10 @@ class TableFeatures(nn.Module):
         sizes = torch.tensor([self.additive, self._plain, self.waves])
         low, high = torch.tensor([[0, -LARGEST_SCORE, -_WAVE], [1, LARGEST_SCORE, _WAVE]]).repeat_interleave(sizes, 1)
         return low.double(), high.double()
+
+    def category_shares(self, mean: Tensor) -> Tensor:
+        """The share of each category within a mean of features."""
+        return mean[self.additive - sum(self.categories) : self.additive]
 
     def sketch(self, mean: Tensor) -> Tensor:
         """The sketch within a mean of features."""
@@ -168,39 +174,50 @@ def _soft_clip(scores: Tensor) -> Tensor:
 
 
 class VectorFeatures(nn.Module):
-    """Wide rows, standardised and of unit length, after a square root if they are counts or activations."""
+    """Wide rows, standardised and of unit length, after a square root if they are counts or activations.
+
+    Attributes:
+        signed: Whether a negative value keeps its sign under the root. Invitations of version 1 make it 0.
+    """
 
     centre: Tensor
     gain: Tensor
+    signed = False
 
-    def __init__(self, centre: Tensor, gain: Tensor, root: bool, frequencies: int, seed: int) -> None:
+    def __init__(
+        self, centre: Tensor, gain: Tensor, root: bool, frequencies: int, seed: int, signed: bool = False
+    ) -> None:
         super().__init__()
         self.register_buffer("centre", centre, persistent=False)
         self.register_buffer("gain", gain, persistent=False)
-        self.root, self.width, self._seed = root, len(centre), seed
+        self.root, self.signed, self.width, self._seed = root, signed, len(centre), seed
         self.frequencies = min(frequencies, VECTOR_FREQUENCIES)
 
     @classmethod
     def of(cls, x: np.ndarray, frequencies: int, seed: int) -> "VectorFeatures":
-        root = bool((x < 0).mean() < 1e-3)
-        x = np.ma.masked_invalid(np.sqrt(x.clip(min=0)) if root else x)
-        # Each column's few outermost values are moved in, so that a wild cell does not set its scale.
-        ordered, outer = np.sort(x.filled(x.mean(0).filled(0)), axis=0), min(1 + len(x) // 1000, (len(x) - 1) // 4)
-        ordered = ordered.clip(ordered[outer], ordered[-1 - outer])
-        deviation = ordered.std(0)
-        # A column that is nearly constant here is not blown up.
-        gain = 1 / (deviation + (deviation.mean() or 1))
-        return cls(torch.from_numpy(ordered.mean(0)).float(), torch.from_numpy(gain).float(), root, frequencies, seed)
+        plain, roots, negative_shares = column_statistics(x)
+        root = are_counts(negative_shares)
+        moments = roots if root else plain
+        return cls._rounded(moments.mean, gains(moments, constant=1, damped=True), root, frequencies, seed)
 
     @classmethod
     def between(cls, low: np.ndarray, high: np.ndarray, frequencies: int, seed: int) -> "VectorFeatures":
-        root = bool((low >= 0).all())
-        centre, span = (np.sqrt(low), np.sqrt(high) - np.sqrt(low)) if root else ((low + high) / 2, high - low)
-        return cls(torch.from_numpy(centre).float(), torch.from_numpy(4 / span).float(), root, frequencies, seed)
+        """Counts are mostly at the low end of their range."""
+        if root := are_counts(low < 0):
+            low, high = (signed_root(torch.from_numpy(end)).numpy() for end in (low, high))
+        return cls._rounded(low if root else (low + high) / 2, 4 / (high - low), root, frequencies, seed)
+
+    @classmethod
+    def _rounded(
+        cls, centre: np.ndarray, gain: np.ndarray, root: bool, frequencies: int, seed: int
+    ) -> "VectorFeatures":
+        dtype = torch.float64 if np.abs(centre * gain).max() > _FAR else torch.float32
+        gain = gain.clip(max=np.finfo(np.float32).max)
+        return cls(torch.tensor(centre, dtype=dtype), torch.tensor(gain).float(), root, frequencies, seed, signed=True)
 
     def state(self) -> dict[str, Any]:
         recipe = {"root": self.root, "frequencies": self.frequencies, "seed": self._seed}
-        return {"centre": self.centre, "gain": self.gain, **recipe}
+        return {"centre": self.centre, "gain": self.gain, **recipe} | ({"signed": True} if self.signed else {})
 
     def random_features(self) -> fk.RandomFeatures:
         """Those of the sketches. Rows lie on the unit sphere, so one σ suits all data."""
@@ -208,10 +225,10 @@ class VectorFeatures(nn.Module):
         return fk.RandomFeatures(self.width, bandwidth=1.0, num_frequencies=size, sampling="orthogonal", seed=seed)
 
     def forward(self, x: Tensor) -> Tensor:
-        # On 0, the CPU's vector square root takes a path that is far slower.
-        x = x.float().clamp(min=1e-30).sqrt() if self.root else x
-        scores = ((x - self.centre) * self.gain).float().nan_to_num(0).clamp(-LARGEST_SCORE, LARGEST_SCORE)
-        return F.normalize(scores, dim=1)
+        if self.root and not self.signed:
+            x = x.float().clamp(min=1e-30)
+        scores = standardised(x, self.centre, self.gain, self.root).float()
+        return F.normalize(scores.nan_to_num(0).clamp(-LARGEST_SCORE, LARGEST_SCORE), dim=1)
 
 
 Features = TableFeatures | VectorFeatures

@@ -1,6 +1,6 @@
 """What the two solvers share: their result, the leaving out of sources, and the target's own labels for its rows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -10,6 +10,7 @@ from fedrf.adaptation.neighbours import propagate
 
 MOST_FOLDS = 8  # With more sources, several are left out at a time.
 NEIGHBOUR_ROWS = 4096  # The target adapts on at most this many of its rows.
+_HELD_SCORES = 1 << 22  # With many classes, it takes fewer rows, so that their scores are no more than this.
 STEPS = (1.0, 0.5, 0.25)  # How far to adapt: the first of these that does no harm.
 _MEDIAN_MARGIN, _SHARPNESS = 2.0, 3.3
 
@@ -28,24 +29,35 @@ class Linear(NamedTuple):
     def times(self, factor: float | Tensor, plus: float | Tensor = 0.0) -> "Linear":
         return Linear(self.weights * factor, self.bias * factor + plus)
 
-    def towards(self, other: "Linear", share: float) -> "Linear":
-        return Linear(self.weights.lerp(other.weights, share), self.bias.lerp(other.bias, share))
+    def outputs(self, places: Tensor) -> "Linear":
+        return Linear(self.weights[:, places], self.bias[places])
+
+    @classmethod
+    def side_by_side(cls, models: Iterable["Linear"]) -> "Linear":
+        weights, biases = zip(*models, strict=True)
+        return cls(torch.cat(weights, 1), torch.cat(biases))
 
 
 class Fit(NamedTuple):
-    """The model without and with adaptation, and what was chosen on the way.
+    """The model, and what was chosen on the way.
 
     Attributes:
+        changed: The share of the target's predictions that adaptation changed.
         penalties: By name.
         weights: Each source's share in the model.
         step: How far it adapted, from 0 to 1.
     """
 
-    before: Linear
-    after: Linear
+    model: Linear
+    changed: float
     penalties: dict[str, float]
     weights: Tensor
     step: float
+
+
+def rows_for(outputs: int, most: int) -> int:
+    """How many of the target's rows a model with so many outputs looks at."""
+    return min(most, _HELD_SCORES // outputs)
 
 
 def left_out(parts: Sequence[Part]) -> Iterator[tuple[list[Part], list[Part]]]:

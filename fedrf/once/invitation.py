@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -31,7 +31,8 @@ from fedrf.once.features import (
     knots_per_column,
 )
 
-FORMAT = storage.Format("invitation")
+# Version 2 pins the weights of a backbone.
+FORMAT = storage.Format("invitation", (lambda state: state | {"weights": ""},))
 EVERY_COLUMN = "*"
 _SETTINGS = ("task", "seed", "num_frequencies", "backbone")
 _READING = ("label", "ignore", "categorical", "missing", "header")
@@ -63,9 +64,12 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Invitation:
+    """``weights`` is the digest of the frozen network's weights, if rows pass through one before the features."""
+
     recipe: Recipe
     layout: Layout
     features: Features
+    weights: str = ""
 
     @property
     def task(self) -> str:
@@ -75,11 +79,13 @@ class Invitation:
     def digest(self) -> str:
         """Two invitations share it only if they give every row the same features."""
         rows = self.recipe.config.backbone if self.layout.image_size else [self.layout.numbers, self.layout.categories]
-        text = json.dumps([self.task, rows, self.features.state()], sort_keys=True, default=Tensor.tolist)
+        pinned = [self.weights] if self.weights else []
+        text = json.dumps([self.task, rows, self.features.state(), *pinned], sort_keys=True, default=Tensor.tolist)
         return hashlib.sha256(text.encode()).hexdigest()[:32]
 
     def state(self) -> dict[str, Any]:
-        return {"recipe": self.recipe.state(), "layout": self.layout.brief(), "features": self.features.state()}
+        state = {"recipe": self.recipe.state(), "layout": self.layout.brief(), "features": self.features.state()}
+        return state | {"weights": self.weights}
 
     def encode(self) -> bytes:
         return FORMAT.encode(self.state())
@@ -88,14 +94,14 @@ class Invitation:
     def decode(cls, content: bytes, origin: Path | str) -> "Invitation":
         state = FORMAT.decode(content, origin)
         with reading(origin, "a fedrf invitation"):
-            if state.keys() != {"recipe", "layout", "features"}:
+            if state.keys() != {"recipe", "layout", "features", "weights"} or type(state["weights"]) is not str:
                 raise ValueError("it has other fields than an invitation has")
-            self = cls(
-                Recipe.from_state(state["recipe"]), Layout.of(**state["layout"]), features_from(state["features"])
-            )
+            recipe, layout = Recipe.from_state(state["recipe"]), Layout.of(**state["layout"])
+            self = cls(recipe, layout, features_from(state["features"]), state["weights"])
             table = self.features if isinstance(self.features, TableFeatures) else None
             kinds = (len(table.columns), table.categories) if table else (self.features.width, [])
-            if not self.layout.image_size and kinds != (len(self.layout.numbers), _sizes(self.layout)):
+            is_embedded = self.weights or self.layout.image_size
+            if not is_embedded and kinds != (len(self.layout.numbers), _sizes(self.layout)):
                 raise ValueError("its features are not those of its columns")
             return self
 
@@ -115,19 +121,40 @@ def _are_vectors(config: Config, numbers: int, layout: Layout) -> bool:
     return False
 
 
-def invite(recipe: Recipe, layout: Layout, rows: Tensor) -> Invitation:
+def invite(recipe: Recipe, layout: Layout, rows: Tensor, weights: str = "") -> Invitation:
     """From a sample of the target's rows. Its rare categories are left out."""
-    config, x, numbers = recipe.config, rows.numpy(), rows.shape[1] - len(layout.categories)
-    if _are_vectors(config, numbers, layout):
-        return Invitation(recipe, layout, VectorFeatures.of(x, config.num_frequencies, config.seed))
-    counts = [np.bincount(codes[codes >= 0].astype(int)) for codes in x[:, numbers:].T]
-    ranked = np.sort(np.concatenate([[], *counts]))[::-1]
-    fewest = max([min(SMALLEST_GROUP, max(2, len(x) // 100)), *(ranked[MOST_CATEGORIES : MOST_CATEGORIES + 1] + 1)])
-    common = {
-        column: [name for name, count in zip(names, own, strict=False) if count >= fewest]
-        for (column, names), own in zip(layout.categories.items(), counts, strict=True)
+    config, x = recipe.config, rows.numpy()
+    if _are_vectors(config, x.shape[1] - len(layout.categories), layout):
+        return Invitation(recipe, layout, VectorFeatures.of(x, config.num_frequencies, config.seed), weights)
+    counts = category_counts(layout, x)
+    # Among equally common categories, the first of each column comes before the second of any.
+    ranked = sorted(counts, key=lambda key: (-counts[key], key[1]))[:MOST_CATEGORIES]
+    kept = {key for key in ranked if counts[key] >= fewest_rows(len(x))}
+    return replace(invite_to_table(recipe, layout, x, kept), weights=weights)
+
+
+def category_counts(layout: Layout, x: np.ndarray) -> dict[tuple[str, int], int]:
+    """The rows of each category, by its column and its number there."""
+    columns = zip(layout.categories, x[:, x.shape[1] - len(layout.categories) :].T, strict=True)
+    return {
+        (column, code): count
+        for column, codes in columns
+        for code, count in enumerate(np.bincount(codes[codes >= 0].astype(int)).tolist())
     }
-    layout = replace(layout, categories=common)
+
+
+def fewest_rows(rows: int) -> int:
+    """An invitation names no category that fewer of the target's rows have."""
+    return min(SMALLEST_GROUP, max(2, rows // 100))
+
+
+def invite_to_table(recipe: Recipe, layout: Layout, x: np.ndarray, kept: Collection[tuple[str, int]]) -> Invitation:
+    config, numbers = recipe.config, x.shape[1] - len(layout.categories)
+    categories = {
+        column: [name for code, name in enumerate(names) if (column, code) in kept]
+        for column, names in layout.categories.items()
+    }
+    layout = replace(layout, categories=categories)
     most = knots_per_column(numbers, sum(_sizes(layout)))
     columns = [Column.of(values, most) for values in x[:, :numbers].T]
     return Invitation(recipe, layout, TableFeatures(columns, _sizes(layout), config.num_frequencies, config.seed))

@@ -1,6 +1,6 @@
 """Tables: ridge regression from the sources' sums, for numbers, classes and labels alike."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 
@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedrf.once.calibration import class_logits, label_logits
 from fedrf.once.features import TableFeatures
-from fedrf.once.fitting import NEIGHBOUR_ROWS, STEPS, Fit, Linear, left_out, nearly_best, pseudo_labels
+from fedrf.once.fitting import NEIGHBOUR_ROWS, STEPS, Fit, Linear, left_out, nearly_best, pseudo_labels, rows_for
+from fedrf.once.logits import class_logits, label_logits
 from fedrf.once.table_sums import TableSums
 
 # The candidates: the penalty for each row, and how many times that the Fourier features get.
@@ -56,7 +56,7 @@ def held_out_losses(parts: Sequence[TableSums], features: TableFeatures) -> Tens
     def candidates(rest: list[TableSums]) -> Iterable[Linear]:
         known = _pooled(rest, features)
         if known.noise:  # Private sums have no Fourier features.
-            return [each for p in PENALTIES for each in [_ridge(known, features, float(p), 1.0)] * len(WAVE_FACTORS)]
+            return (each for p in PENALTIES for each in [_ridge(known, features, float(p), 1.0)] * len(WAVE_FACTORS))
         return (_ridge(known, features, float(p), float(k)) for p in PENALTIES for k in WAVE_FACTORS)
 
     return _mean_error(parts, candidates).view(*CANDIDATES, -1)
@@ -77,10 +77,12 @@ def fit(sources: Sequence[TableSums], losses: Tensor | None, features: TableFeat
     if total.noise:  # The privacy noise of small sources would swamp that estimate.
         excess.zero_()
 
-    step, x = 0.0, features(rows[:_CALIBRATION_ROWS])[:, : len(total.x)]
+    step = 0.0
+    most = _CALIBRATION_ROWS if task == "multilabel" else rows_for(len(total.y), _CALIBRATION_ROWS)
+    x = features(rows[:most])[:, : len(total.x)]
     if task == "classification" and len(total.y) > 2:
         near = x[:NEIGHBOUR_ROWS]
-        labels, informative = pseudo_labels(plain(near), features.points(rows[:NEIGHBOUR_ROWS]))
+        labels, informative = pseudo_labels(plain(near), features.points(rows[: len(near)]))
         # The target joins as one more source, as long as the others' error stays nearer to theirs than to a stranger's.
         own = TableSums.of(near, labels).weighted(total.rows / len(sources) / len(near))
         allowed = total.squared_error(*plain).sum() / total.rows + excess.sum() / 2
@@ -99,10 +101,13 @@ def fit(sources: Sequence[TableSums], losses: Tensor | None, features: TableFeat
             model = class_logits(model, total, excess, x)
         return model._replace(weights=F.pad(model.weights, (0, 0, 0, features.width - len(total.x))))
 
-    before = finished(plain)
+    model, changed = finished(adapted), 0.0
+    if step:
+        near = features(rows[: len(near)])
+        changed = float((finished(plain)(near).argmax(1) != model(near).argmax(1)).float().mean())
     shares = torch.tensor([source.rows / total.rows for source in sources])
     penalties = {"ridge": penalty} | ({} if total.noise else {"ridge_of_fourier_features": penalty * wave_factor})
-    return Fit(before, finished(adapted) if step else before, penalties, shares, step)
+    return Fit(model, changed, penalties, shares, step)
 
 
 def _generalised_losses(sums: TableSums, features: TableFeatures) -> Tensor:
@@ -113,3 +118,23 @@ def _generalised_losses(sums: TableSums, features: TableFeatures) -> Tensor:
         error = sums.squared_error(*_ridge(sums, features, float(penalty), 1.0)) / sums.rows
         losses.append(error.clamp(min=sums.noise**0.5 / sums.rows) / freedom**2)
     return torch.stack(losses)[:, None].expand(*CANDIDATES, -1)
+
+
+def left_out_scores(
+    sources: Mapping[str, TableSums], features: TableFeatures, penalties: Mapping[str, float]
+) -> dict[str, float]:
+    """For each source, the squared correlation of its labels with the predictions of the others' model, signed.
+
+    Unlike R², it is not spoilt by a source's own class mix.
+    """
+    if len(sources) < 2 or "ridge_of_fourier_features" not in penalties:
+        return {}
+    ridge, scores = penalties["ridge"], {}
+    for name, own in sorted(sources.items()):
+        rest = reduce(TableSums.merge, (sums for other, sums in sources.items() if other != name))
+        weights = _ridge(rest, features, ridge, penalties["ridge_of_fourier_features"] / ridge).weights
+        covariance = (weights * own.xy).sum()
+        variances = (weights * (own.xx @ weights)).sum() * own.yy.sum()
+        if own.yy.any():
+            scores[name] = float(covariance * covariance.abs() / variances.clamp(min=1e-300))
+    return scores

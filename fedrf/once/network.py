@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from fedrf.config import Config
 from fedrf.devices import choose_device
 from fedrf.errors import InputError
-from fedrf.model.backbones import SMALL_CNN, build_backbone
-from fedrf.model.network import frozen_copy
+from fedrf.model.backbones import SMALL_CNN, build_backbone, digest_of_weights
+from fedrf.model.network import frozen_copy, trying_extractor
 from fedrf.once.features import Features, features_from
 from fedrf.once.fitting import Linear
 
@@ -28,17 +28,26 @@ def frozen_backbone(config: Config, *, pretrained: bool = True) -> nn.Module:
 
 
 class Embedding:
-    """Samples as rows of numbers on the CPU, where all sums are taken. Only a frozen network uses the device."""
+    """Samples as rows of numbers on the CPU, where all sums are taken. Only a frozen network uses the device.
 
-    def __init__(self, frozen: nn.Module | None, device: str) -> None:
-        self.device = choose_device(device)
+    Attributes:
+        weights: The digest of that network's weights, or "" without one.
+    """
+
+    def __init__(self, frozen: nn.Module | None, device: str, owner: object) -> None:
+        self.device, self._owner = choose_device(device), owner
+        self.weights = "" if frozen is None else digest_of_weights(frozen)
         self.frozen = frozen if frozen is None else frozen.to(self.device)
 
     @torch.no_grad()
     def __call__(self, x: Tensor) -> Tensor:
         if self.frozen is None:
-            return x.detach().cpu() if x.dtype == torch.float64 else x.detach().cpu().float()
-        return torch.cat([self.frozen(part.to(self.device)).cpu() for part in x.split(_IMAGES_PER_BATCH)])
+            return x.cpu() if x.dtype == torch.float64 else x.cpu().float()
+        with trying_extractor(f"the samples of {self._owner}"):
+            rows = torch.cat([self.frozen(part.to(self.device)).cpu() for part in x.split(_IMAGES_PER_BATCH)])
+        if not rows.isfinite().all():
+            raise InputError(f"The frozen network turns a sample of {self._owner} into NaN or infinity.")
+        return rows
 
 
 class OneRoundModel(nn.Module):

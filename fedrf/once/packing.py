@@ -38,6 +38,8 @@ def require(holds: Tensor | bool, problem: str) -> None:
 
 def pick(values: Tensor, places: Tensor, dim: int = 0) -> Tensor:
     """The entries at these places along ``dim``, with zeros wherever a place is -1."""
+    if places.equal(torch.arange(values.shape[dim])):
+        return values
     shape = list(values.shape)
     shape[dim] = 1
     return torch.cat([values, values.new_zeros(shape)], dim).index_select(dim, places % (values.shape[dim] + 1))

@@ -14,7 +14,6 @@ from torch import Tensor
 from fedrf.config import SMALLEST_GROUP
 from fedrf.errors import InputError
 from fedrf.once.features import TableFeatures
-from fedrf.once.streams import Chunk
 from fedrf.once.table_sums import TableSums
 from fedrf.once.vector_sums import SIDE_WEIGHT, VectorSums
 from fedrf_kernels._statistics.privacy import add_gaussian_noise
@@ -80,14 +79,14 @@ def squared_sensitivity(features: TableFeatures, labels_per_row: int) -> float:
 
 
 def private_table_sums(
-    chunks: Iterable[Chunk], features: TableFeatures, task: str, outputs: int, budget: Budget
+    chunks: Iterable[tuple[Tensor, Tensor]], features: TableFeatures, task: str, outputs: int, budget: Budget
 ) -> TableSums:
     low, high = budget.label_range if task == "regression" and budget.label_range else (-1.0, 1.0)
     middle, half = (low + high) / 2, (high - low) / 2
     hats, size = features.to_hats(), 1 + features.additive
     gram, cross, squares = (hats.new_zeros(shape) for shape in ((size, size), (size, outputs), (outputs,)))
-    for chunk in chunks:
-        z, y = bounded_rows(chunk.x, features, hats), ((chunk.y.double() - middle) / half).clamp(-1, 1)
+    for x, labels in chunks:
+        z, y = bounded_rows(x, features, hats), ((labels.double() - middle) / half).clamp(-1, 1)
         gram, cross, squares = gram + z.T @ z, cross + z.T @ y, squares + y.square().sum(0)
 
     upper = torch.ones_like(gram, dtype=torch.bool).triu()

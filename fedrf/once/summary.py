@@ -1,35 +1,37 @@
 """A source's half of the exchange: sums over all its rows, from one pass."""
 
 import hashlib
-from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fedrf import storage
 from fedrf.config import SMALLEST_GROUP
-from fedrf.data.formats.cells import class_name, is_missing, mostly_numbers, natural, value_name
+from fedrf.data.formats.cells import natural
+from fedrf.data.moments import Moments
 from fedrf.data.options import MAX_CLASSES
-from fedrf.data.survey import are_measurements, totals_among
+from fedrf.data.stream import Stream
 from fedrf.errors import InputError, listing, reading
 from fedrf.once import discriminant, least_squares, privacy
 from fedrf.once.features import Features, TableFeatures
+from fedrf.once.fitting import rows_for
 from fedrf.once.invitation import Invitation, Recipe
-from fedrf.once.labels import Labels
 from fedrf.once.packing import require, tensor_in
-from fedrf.once.streams import Chunk, Stream, labelled
 from fedrf.once.table_sums import TableSums
 from fedrf.once.vector_sums import VectorSums
 
-FORMAT = storage.Format("summary")
+# Version 2 has the columns' moments, and says whether each of several labels has a column.
+FORMAT = storage.Format("summary", (lambda state: state | {"moments": None, "label_columns": False},))
 FOLDS = 3
 
 Sums = TableSums | VectorSums
+Embed = Callable[[Tensor], Tensor]
 
 
 class TooFewRows(InputError):
@@ -46,6 +48,9 @@ class Summary:
         classes: The names of the classes or labels, in the order of the sums.
         privacy: ``epsilon``, ``delta`` and the ``noise``'s variance, or None.
         losses: Each candidate penalty's loss on folds of the rows, for a target that hears from this source alone.
+        moments: The mean and deviation of each column of numbers, ``(2, columns)``, by which the target finds one in
+            another unit. A column with too few values has a deviation of -1.
+        label_columns: Whether each of several labels has a column, so that any other label was never recorded.
     """
 
     name: str
@@ -57,6 +62,8 @@ class Summary:
     privacy: dict[str, float] | None
     sums: dict[str, Tensor]
     losses: Tensor | None
+    moments: Tensor | None = None
+    label_columns: bool = False
 
     def encode(self) -> bytes:
         return FORMAT.encode(vars(self))
@@ -83,7 +90,8 @@ class Summary:
 
     @property
     def tensors(self) -> dict[str, Tensor]:
-        return self.sums | ({} if self.losses is None else {"losses": self.losses})
+        others = {"losses": self.losses, "moments": self.moments}
+        return self.sums | {name: value for name, value in others.items() if value is not None}
 
     @property
     def noise(self) -> float:
@@ -99,9 +107,24 @@ class Summary:
         """Rows by class or label."""
         return self.sums["counts"] if "counts" in self.sums else (self.rows * self.sums["y"]).round()
 
+    @property
+    def small_classes(self) -> list[str]:
+        """Those whose rows it hardly hides."""
+        if self.privacy or self.recipe["task"] == "regression":
+            return []
+        return [name for name, count in zip(self.classes, self.counts, strict=True) if 0 < count < SMALLEST_GROUP]
+
+    def column_moments(self) -> Moments | None:
+        if self.moments is None:
+            return None
+        mean, deviation = self.moments.double().numpy()
+        return Moments(np.where(deviation < 0, 0.0, self.rows), mean, deviation.clip(min=0) ** 2)
+
     def unpacked(self, invitation: Invitation) -> Sums:
         """Raises ValueError unless some rows could have given this summary."""
         features, size = invitation.features, len(self.classes)
+        if self.moments is not None:
+            tensor_in(self.tensors, "moments", 2, len(invitation.layout.numbers))
         if not isinstance(features, TableFeatures):
             if self.losses is not None:
                 tensor_in(self.tensors, "losses", *discriminant.CANDIDATES)
@@ -121,7 +144,21 @@ class Summary:
         return sums
 
 
-def _folds(chunks: Iterable[Chunk], sums_of: Callable[[Tensor, Tensor], Any], count: int) -> list[Any]:
+def _matrices(stream: Stream, embed: Embed, outputs: int | None = None) -> Iterator[tuple[Tensor, Tensor]]:
+    """The labelled rows, with a column for each class or label so far, or for just the first ``outputs``."""
+    for samples, labels, _, _ in stream.labelled():
+        assert labels is not None
+        width = outputs or len(stream.labels.names)
+        size = rows_for(max(width, 1), len(labels))
+        for x, y in zip(samples.split(size), labels.split(size), strict=True):
+            if y.ndim == 2:
+                yield embed(x), y[:, :width]
+            elif (known := y < width).any():
+                x, y = (x, y) if known.all() else (x[known], y[known])
+                yield embed(x), torch.zeros(len(y), width).scatter_(1, y[:, None], 1)
+
+
+def _folds(chunks: Iterable[tuple[Tensor, Tensor]], sums_of: Callable[[Tensor, Tensor], Any], count: int) -> list[Any]:
     """The sums of every ``count``-th row, from each start."""
     folds: dict[int, Any] = {}
     seen = width = 0
@@ -143,67 +180,46 @@ def _summing(features: Features, dtype: torch.dtype = torch.float32) -> Callable
     return lambda x, y: of(features(x).to(dtype), y)
 
 
+def _answering(invitation: Invitation, name: str, classes: list[str], sums: Sums, **fields: Any) -> Summary:
+    about: dict[str, Any] = {"invitation": invitation.digest, "recipe": invitation.recipe.state()}
+    return Summary(name=name, classes=classes, rows=round(sums.rows), sums=sums.state(), **about, **fields)
+
+
 @torch.no_grad()
-def summarize(
-    invitation: Invitation, stream: Stream, name: str, *, budget: privacy.Budget | None = None, folds: bool = True
-) -> tuple[Summary, list[str]]:
-    """The summary, and warnings for its owner. ``folds`` may be off where the target has other sources to leave out."""
-    tally: Counter[str] = Counter()
-    if budget:
-        classes, sums = _private_sums(invitation, stream, budget, tally)
-        losses, promise = None, {"epsilon": budget.epsilon, "delta": budget.delta, "noise": sums.noise}
-    else:
-        labels, features = Labels(invitation.task), invitation.features
-        parts = _folds(labelled(stream(labels), tally), _summing(features), FOLDS)
-        if tally["kept"] < SMALLEST_GROUP:
-            raise TooFewRows(f"{name} has {tally['kept']} labelled rows, and a summary needs {SMALLEST_GROUP} or more.")
-        if not (classes := sorted(labels.names, key=natural)):
-            raise InputError(f"{name} is a source, and needs labels, but no row has any.")
-        places = {label: place for place, label in enumerate(labels.names) if place < len(parts[0].counts)}
-        parts = [part.relabelled(torch.tensor([places.get(label, -1) for label in classes])) for part in parts]
-        sums, losses, promise = reduce(type(parts[0]).merge, parts), None, None
-        if invitation.task == "classification":
-            _check_classes(name, dict(zip(classes, sums.counts.round().long().tolist(), strict=True)))
-        if folds and isinstance(features, TableFeatures):
-            losses = least_squares.held_out_losses(parts, features).clamp(min=0)
-        elif folds:
-            losses = discriminant.held_out_losses(parts)
-    fields: dict[str, Any] = {"invitation": invitation.digest, "recipe": invitation.recipe.state(), "privacy": promise}
-    summary = Summary(name=name, classes=classes, rows=round(sums.rows), sums=sums.state(), losses=losses, **fields)
-    why = "no label" + ", or a class that the summary may not name" * bool(budget)
-    return summary, [f"{name}: left out {tally['left out']:,} rows with {why}."] * bool(tally["left out"])
+def summarize(invitation: Invitation, stream: Stream, embed: Embed, name: str, *, folds: bool = True) -> Summary:
+    """``folds`` may be off where the target has other sources to leave out."""
+    features = invitation.features
+    parts = _folds(_matrices(stream, embed), _summing(features), FOLDS)
+    if (rows := stream.rows - stream.labels.unlabelled) < SMALLEST_GROUP:
+        raise TooFewRows(f"{name} has {rows} labelled rows, and a summary needs {SMALLEST_GROUP} or more.")
+    classes = sorted(stream.labels.names, key=natural)
+    places = {label: place for place, label in enumerate(stream.labels.names) if place < len(parts[0].counts)}
+    order = torch.tensor([places.get(label, -1) for label in classes])
+    parts = [parts.pop(0).relabelled(order) for _ in range(len(parts))]
+    losses = None
+    if folds and isinstance(features, TableFeatures):
+        losses = least_squares.held_out_losses(parts, features).clamp(min=0)
+    elif folds:
+        losses = discriminant.held_out_losses(parts)
+    present, mean, variance = stream.columns.moments
+    moments = torch.tensor(np.where(present >= SMALLEST_GROUP, [mean, np.sqrt(variance)], [[0], [-1]])).float()
+    sums = reduce(type(parts[0]).merge, parts)
+    return _answering(invitation, name, classes, sums, privacy=None, losses=losses, moments=moments)
 
 
-def _check_classes(name: str, counts: dict[str, int]) -> None:
-    rows = sum(counts.values())
-    if totals := totals_among(counts):
-        raise InputError(f"{name}: the row labelled {listing(totals)} looks like a sum. Remove it.")
-    if mostly_numbers(counts) and (gaps := list(filter(is_missing, counts))):
-        raise InputError(f"{name}: some labels are missing ({listing(gaps)}). Fill them in, or empty those cells.")
-    if are_measurements(counts, rows) or len(counts) == rows >= 5 * SMALLEST_GROUP:
-        raise InputError(
-            f"{name}: the labels are measurements or ids, such as {listing(counts, 3)}. Name the column of classes "
-            "with --label, or have the target ask for --task regression."
-        )
-
-
-def _private_sums(
-    invitation: Invitation, stream: Stream, budget: privacy.Budget, tally: Counter[str]
-) -> tuple[list[str], Sums]:
-    task, features = invitation.task, invitation.features
-    if task == "regression" and not budget.label_range:
-        raise InputError("A private summary of a regression needs public bounds on its label: pass --label-range.")
-    if task == "multilabel" and not budget.classes:
-        raise InputError("A private summary of several labels needs their public names: pass --classes.")
-    if task == "classification" and not budget.classes:
-        found, counts = Labels(task), Counter[str]()
-        for _, y in labelled(stream(found), Counter()):
-            counts.update(dict(zip(found.names, y.sum(0).long().tolist(), strict=False)))
-        budget = privacy.nameable_classes(+counts, budget)
-    labels = Labels(task, sorted({class_name(value_name(name)) for name in budget.classes}, key=natural), closed=True)
-    chunks = labelled(stream(labels), tally)
+@torch.no_grad()
+def summarize_privately(
+    invitation: Invitation, stream: Stream, embed: Embed, name: str, budget: privacy.Budget, rest: privacy.Budget
+) -> Summary:
+    """Only the classes of the stream's schema are summed. ``rest`` is what naming those has left of the ``budget``."""
+    classes, features = list(stream.labels.names), invitation.features
+    chunks = _matrices(stream, embed, len(classes))
+    sums: Sums
     if isinstance(features, TableFeatures):
-        return labels.names, privacy.private_table_sums(chunks, features, task, len(labels.names), budget)
-    if not (parts := _folds(chunks, _summing(features, torch.float64), 1)):
-        raise InputError(f"No row has any of the classes {listing(labels.names)}.")
-    return labels.names, privacy.private_vector_sums(parts[0], budget)
+        sums = privacy.private_table_sums(chunks, features, invitation.task, len(classes), rest)
+    elif parts := _folds(chunks, _summing(features, torch.float64), 1):
+        sums = privacy.private_vector_sums(parts[0], rest)
+    else:
+        raise InputError(f"No row has any of the classes {listing(classes)}.")
+    promise = {"epsilon": budget.epsilon, "delta": budget.delta, "noise": sums.noise}
+    return _answering(invitation, name, classes, sums, privacy=promise, losses=None)

@@ -6,9 +6,9 @@ from fedrf.config import SMALLEST_GROUP
 from fedrf.errors import InputError, listing, quote
 from fedrf.once.features import TableFeatures
 from fedrf.once.invitation import Invitation, Recipe
-from fedrf.once.sites import small_classes
 from fedrf.once.summary import Summary
 
+UNPINNED = "The invitation names its backbone, but not its weights. A site with others would give a wrong summary."
 _ALL = 10**6
 _PARTS = {
     "x": "the mean of each feature, which shows how each column is distributed and how common each category is",
@@ -22,6 +22,7 @@ _PARTS = {
     "sketches": "each class's sketch: its mean of random Fourier features",
     "directions": "the main directions in which rows differ from their class's mean",
     "deviations": "how much each column varies within the classes",
+    "moments": "each column's mean and standard deviation, unless it has under 20 values",
     "losses": "how well models fitted to two thirds of the rows predict the rest",
 }
 
@@ -50,6 +51,7 @@ def of_invitation(invitation: Invitation) -> Iterator[str]:
     yield from _settings(invitation.recipe)
     if layout.image_size:
         yield f"Rows are a frozen backbone's features of images, at {layout.image_size} × {layout.image_size} pixels."
+        yield f"Its weights must have the SHA-256 {invitation.weights}." if invitation.weights else UNPINNED
     elif not isinstance(features, TableFeatures):
         numbered = isinstance(layout.brief()["columns"], int)
         yield f"Columns: {f'numbered 0 to {features.width - 1}' if numbered else listing(layout.columns, _ALL)}."
@@ -92,7 +94,9 @@ def of_summary(summary: Summary, origin: object) -> Iterator[str]:
             f"{quote(name)} {about}{count:,.0f}" for name, count in zip(summary.classes, summary.counts, strict=True)
         )
         yield f"Rows by {'class' if task == 'classification' else 'label'}: {', '.join(counts)}."
-    if small := small_classes(summary):
+    if summary.label_columns:
+        yield "Each of these labels has a column. The source has recorded no other."
+    if small := summary.small_classes:
         yield f"Take care: {listing(small, _ALL)} have under {SMALLEST_GROUP} rows each, which their sums hardly hide."
     yield "Its numbers (--json lists them):"
     for name, value in summary.tensors.items():

@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from fedrf.evaluation.scoring import View
+from fedrf.model.network import View
 
 BLUE, ORANGE = "#1f6fb2", "#d9730d"
 _PALETTE = matplotlib.colormaps["tab10"].colors  # type: ignore[attr-defined]

@@ -11,8 +11,10 @@ import jinja2
 import numpy as np
 from torch import Tensor
 
-from fedrf.evaluation.scoring import View
+from fedrf.errors import printable
+from fedrf.evaluation.scoring import Scores
 from fedrf.evaluation.shifts import describe
+from fedrf.model.network import View
 from fedrf.report import figures
 from fedrf.report.facts import bytes_text, facts_of
 
@@ -48,17 +50,19 @@ def _class_mix(result: dict[str, Any], chosen: Tensor) -> list[dict[str, Any]]:
     ]
 
 
-def _grid(names: Sequence[str], cells: np.ndarray, shades: np.ndarray, shown: list[int]) -> dict[str, Any]:
-    rows = [[(cells[row, column].item(), float(shades[row, column])) for column in shown] for row in shown]
+def _grid(names: Sequence[str], shown: list[int], cells: np.ndarray, shades: np.ndarray) -> dict[str, Any]:
+    """``cells`` and ``shades`` are those of the rows and columns ``shown``."""
+    rows = [list(zip(*row, strict=True)) for row in zip(cells.tolist(), shades.tolist(), strict=True)]
     return {"names": [names[place] for place in shown], "rows": rows, "left_out": len(names) - len(shown)}
 
 
-def _confusion(result: dict[str, Any]) -> dict[str, Any] | None:
-    if "confusion" not in (result["target_scores"] or ()):
+def _confusion(classes: Sequence[str], counts: np.ndarray | None) -> dict[str, Any] | None:
+    if counts is None:
         return None
-    counts = np.array(result["target_scores"]["confusion"])
-    totals = counts.sum(axis=1, keepdims=True)
-    return _grid(result["classes"], counts, counts / np.maximum(totals, 1), _largest(totals[:, 0] + counts.sum(axis=0)))
+    totals = counts.sum(axis=1)
+    shown = _largest(totals + counts.sum(axis=0))
+    cells = counts[np.ix_(shown, shown)]
+    return _grid(classes, shown, cells, cells / np.maximum(totals[shown, None], 1))
 
 
 def _pairwise(result: dict[str, Any]) -> dict[str, Any] | None:
@@ -66,7 +70,8 @@ def _pairwise(result: dict[str, Any]) -> dict[str, Any] | None:
         return None
     distances = np.array(pairs["mmd"], dtype=float).clip(min=0)
     shown = list(range(min(len(distances), MOST_CLIENTS)))
-    return _grid(pairs["clients"], distances, distances / max(distances.max(), 1e-12), shown)
+    cells = distances[np.ix_(shown, shown)]
+    return _grid(pairs["clients"], shown, cells, cells / max(distances.max(), 1e-12))
 
 
 def _distances(result: dict[str, Any]) -> list[dict[str, Any]]:
@@ -75,41 +80,53 @@ def _distances(result: dict[str, Any]) -> list[dict[str, Any]]:
     return [{"name": name, "before": before.get(name), "after": after.get(name)} for name in names[:MOST_CLIENTS]]
 
 
-def render(result: dict[str, Any], history: Sequence[dict[str, Any]], before: View, after: View) -> str:
-    """The page for ``result``, as in result.json."""
-    adapted = any(record["phase"] == "adapt" for record in history)
-    views = {"Before adaptation": before, "After adaptation": after} if adapted else {"Without adaptation": after}
-    return _page(
-        "report.html.jinja",
-        result,
-        curves=_image(figures.curves(history)),
-        features=_image(figures.features(views, result["classes"])),
-        distances=_distances(result),
-        class_mix=_class_mix(result, after.predicted),
-    )
-
-
-def render_one_round(result: dict[str, Any], outputs: Tensor) -> str:
-    """The page of a model from summaries. ``outputs`` are its logits or numbers for a sample of the target."""
-    task, scores = result["one_round"]["task"], result["target_scores"] or {}
-    if task == "regression":
-        figure = figures.predictions(outputs[:, 0].numpy(), "prediction", scores.get("pairs"), ("truth", "prediction"))
+def render(
+    result: dict[str, Any], history: Sequence[dict[str, Any]], scores: Scores, shown: tuple[View, View] | Tensor
+) -> str:
+    """The page for ``result``, as in result.json. For ``shown``, see ``Outcome``."""
+    if isinstance(shown, Tensor):
+        template, parts = "one_round.html.jinja", _of_one_round(result, scores, shown)
     else:
-        shares = outputs.sigmoid().flatten() if task == "multilabel" else outputs.softmax(1).amax(1)
-        title = "probability of a label" if task == "multilabel" else "probability of the predicted class"
-        figure = figures.predictions(shares.numpy(), title, scores.get("calibration"), ("probability", "frequency"))
-    class_mix = _class_mix(result, outputs.argmax(1)) if task == "classification" else None
-    return _page("one_round.html.jinja", result, figure=_image(figure), class_mix=class_mix)
-
-
-def _page(template: str, result: dict[str, Any], **parts: Any) -> str:
+        template, parts = "report.html.jinja", _of_rounds(result, history, *shown)
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("fedrf.report", "."),
         autoescape=True,
+        finalize=_without_controls,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
     environment.filters.update(bytes=bytes_text, describe=describe)
-    shared = {"facts": facts_of(result), "pairwise": _pairwise(result), "confusion": _confusion(result)}
-    return environment.get_template(template).render(result=result, **shared, **parts)
+    parts |= {"facts": facts_of(result), "pairwise": _pairwise(result)}
+    parts |= {"confusion": _confusion(result["classes"], scores.confusion)}
+    return environment.get_template(template).render(result=result, **parts)
+
+
+def _without_controls(value: object) -> object:
+    """Every value on the page passes through here. What a macro has made is markup, whose values have passed."""
+    return printable(value) if isinstance(value, str) and not hasattr(value, "__html__") else value
+
+
+def _of_rounds(result: dict[str, Any], history: Sequence[dict[str, Any]], before: View, after: View) -> dict[str, Any]:
+    adapted = any(record["phase"] == "adapt" for record in history)
+    views = {"Before adaptation": before, "After adaptation": after} if adapted else {"Without adaptation": after}
+    return {
+        "curves": _image(figures.curves(history)),
+        "features": _image(figures.features(views, result["classes"])),
+        "distances": _distances(result),
+        "class_mix": _class_mix(result, after.predicted),
+    }
+
+
+def _of_one_round(result: dict[str, Any], scores: Scores, outputs: Tensor) -> dict[str, Any]:
+    task = result["one_round"]["task"]
+    if task == "regression":
+        pairs = None if scores.pairs is None else scores.pairs.tolist()
+        figure = figures.predictions(outputs[:, 0].numpy(), "prediction", pairs, ("truth", "prediction"))
+    else:
+        shares = outputs.sigmoid().flatten() if task == "multilabel" else outputs.softmax(1).amax(1)
+        title = "probability of a label" if task == "multilabel" else "probability of the predicted class"
+        curve = (scores.values or {}).get("calibration")
+        figure = figures.predictions(shares.numpy(), title, curve, ("probability", "frequency"))
+    class_mix = _class_mix(result, outputs.argmax(1)) if task == "classification" else None
+    return {"figure": _image(figure), "class_mix": class_mix}

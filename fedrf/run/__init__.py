@@ -1,1 +1,1 @@
-"""A run from files: the coordinator, the sites, the handshake between them, and the folder that it writes."""
+"""A run, from files or from Python: the coordinator, the sites, the handshake between them, and its results."""

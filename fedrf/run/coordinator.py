@@ -12,8 +12,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
+from torch import nn
 from tqdm import tqdm
 
 from fedrf import folder, storage
@@ -25,25 +26,12 @@ from fedrf.federation.server import Phase, Server
 from fedrf.federation.task import Task
 from fedrf.methods import method_of
 from fedrf.run import one_round
-from fedrf.run.engine import LocalEngine
+from fedrf.run.engine import Engine, LocalEngine
 from fedrf.run.handshake import ATTEMPTS, Handshake
 from fedrf.run.site import Site
 from fedrf.train import train
 
 logger = logging.getLogger("fedrf")
-
-
-class Engine(Protocol):
-    """Carries requests to sites, and holds whatever of their state belongs in the checkpoint."""
-
-    def __call__(self, requests: Mapping[str, bytes], /) -> Mapping[str, bytes]: ...
-
-    def state_dict(self) -> dict[str, Any]:
-        """Nothing, by default: each site then keeps its state on its own disk."""
-        return {}
-
-    def load_state_dict(self, state: dict[str, Any], /) -> None:
-        return None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,17 +65,16 @@ def run(job: Job, engine: Engine | None = None) -> dict[str, Any] | None:
         engine = LocalEngine(job.sites())
     names, target, config, out = list(job.clients), job.target, job.config, job.out
     check_target(target, names)
+    inputs = [path for path in job.clients.values() if path]
     if config.method == ONE_ROUND:
-        with folder.claim(out, resume=False, overwrite=job.overwrite, resumable=False):
-            return one_round.coordinate(Handshake(engine), sorted(set(names) - {target}), target, config)
+        with folder.claim(out, inputs, resume=False, overwrite=job.overwrite, resumable=False):
+            return run_without_folder(engine, names, target, config)
     settings = {"target": target} | config.shared()
-    with folder.claim(out, resume=job.resume, overwrite=job.overwrite) as saved:
+    with folder.claim(out, inputs, resume=job.resume, overwrite=job.overwrite) as saved:
         sites = Handshake(engine)
         if saved is None:
-            sites.reach(names, target, config)
-            server = Server(Task(**sites.agreed["task"]), method_of(config))
+            server = _start(sites, names, target, config)
             server.channel.traffic.update(sites.traffic)
-            server.findings |= sites.mixes
             folder.restart(out)
         else:
             with reading(out / folder.CHECKPOINT, "a fedrf checkpoint", (LookupError, TypeError, AttributeError)):
@@ -114,6 +101,28 @@ def run(job: Job, engine: Engine | None = None) -> dict[str, Any] | None:
         except MissingClients:
             save()
             raise
+
+
+def run_without_folder(
+    engine: Engine, names: Sequence[str], target: str, config: Config, extractor: nn.Module | None = None
+) -> dict[str, Any] | None:
+    """The same steps with no checkpoint and no progress bar. In rounds, only the messages of training are counted."""
+    sites = Handshake(engine)
+    if config.method == ONE_ROUND:
+        return one_round.coordinate(sites, sorted(set(names) - {target}), target, config)
+    server = _start(sites, names, target, config, extractor)
+    for _ in train(server, sites):
+        pass
+    return _finish(server, sites)
+
+
+def _start(
+    sites: Handshake, names: Sequence[str], target: str, config: Config, extractor: nn.Module | None = None
+) -> Server:
+    sites.reach(names, target, config, extractor)
+    server = Server(Task(**sites.agreed["task"]), method_of(config), extractor=extractor)
+    server.findings |= sites.mixes
+    return server
 
 
 def _check_clients(saved: Sequence[str], names: Sequence[str]) -> None:

@@ -1,25 +1,28 @@
-"""All clients in this process, one after another. They still get nothing but bytes."""
+"""What an engine is, and the simplest one: all clients in this process. They still get nothing but bytes."""
 
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
-from torch import nn
-
-from fedrf.data.rows import Rows
-from fedrf.federation.client import Client
-from fedrf.federation.method import Method
-from fedrf.federation.schedule import steps_for
-from fedrf.federation.server import Server
-from fedrf.federation.task import Task
-
-Member = TypeVar("Member", bound=Any)
+Party = TypeVar("Party", bound=Any)
 
 
-class LocalEngine(Generic[Member]):
-    """The engine for clients that live here: each a ``Client``, or a ``Site`` with its files."""
+class Engine(Protocol):
+    """Carries requests to sites, and holds whatever of their state belongs in the checkpoint."""
 
-    def __init__(self, clients: Mapping[str, Member]) -> None:
+    def __call__(self, requests: Mapping[str, bytes], /) -> Mapping[str, bytes]: ...
+
+    def state_dict(self) -> dict[str, Any]:
+        """Nothing, by default: each site then keeps its state on its own disk."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any], /) -> None:
+        return None
+
+
+class LocalEngine(Generic[Party]):
+    """The engine for clients that live here, one after another: each a ``Site``, or a bare ``Client``."""
+
+    def __init__(self, clients: Mapping[str, Party]) -> None:
         self.clients = dict(clients)
 
     def __call__(self, requests: Mapping[str, bytes]) -> dict[str, bytes]:
@@ -31,15 +34,3 @@ class LocalEngine(Generic[Member]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name, own in state.items():
             self.clients[name].load_state_dict(own)
-
-
-def federate(
-    rows: Mapping[str, Rows], target: str, num_classes: int, method: Method, extractor: nn.Module | None = None
-) -> tuple[Server, LocalEngine[Client]]:
-    """A server and its clients, ready for ``train``."""
-    sources = tuple(name for name in rows if name != target)
-    task = Task(shape=next(iter(rows.values())).shape, num_classes=num_classes, sources=sources, target=target)
-    largest = max(len(rows[name]) for name in sources)
-    task = replace(task, steps=steps_for(method.suited_to(task.shape, extractor), largest))
-    engine = LocalEngine({name: Client(name, rows[name], task, method, extractor=extractor) for name in rows})
-    return Server(task, method, extractor=extractor), engine

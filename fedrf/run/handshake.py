@@ -6,7 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
+from torch import nn
+
 from fedrf.config import SMALLEST_GROUP, Config
+from fedrf.data.classes import places_in
 from fedrf.data.description import Description
 from fedrf.data.schema import merge, with_flags
 from fedrf.errors import InputError, MissingClients, gather, listing, reading
@@ -15,12 +18,17 @@ from fedrf.federation.channel import Exchange, ask_until
 from fedrf.federation.schedule import steps_for
 from fedrf.federation.task import Task
 from fedrf.methods import method_of
-from fedrf.model.backbones import image_size
+from fedrf.model.backbones import check_backbone, image_size
 from fedrf.run import control
 
 ATTEMPTS = 3
 
 logger = logging.getLogger("fedrf")
+
+
+def _counts_of(description: Description, classes: Sequence[str]) -> list[int]:
+    own = [*(description.counts or ()), 0]  # The place -1 is that of a class which it lacks.
+    return [own[place] for place in places_in(classes, description.classes)]
 
 
 class Handshake:
@@ -40,7 +48,7 @@ class Handshake:
         self.mixes: dict[str, list[float]] = {}
         self.traffic: Counter[str] = Counter()
 
-    def reach(self, names: Sequence[str], target: str, config: Config) -> None:
+    def reach(self, names: Sequence[str], target: str, config: Config, extractor: nn.Module | None = None) -> None:
         """Have every site describe its data, merge the descriptions, and have every site store its rows."""
         order = [*sorted(set(names) - {target}), target]
         replies = self.ask({name: control.encode(action="describe", source=name != target) for name in order}, target)
@@ -51,28 +59,31 @@ class Handshake:
             self.count_as("scaling", reply["description"]["moments"].nbytes)
         if silent := [name for name in order if name not in replies]:
             self.note(f"{listing(silent)} did not answer at the start, and took no part.")
-        images = descriptions[target].columns is None
+        shape = descriptions[target].shape  # Data sets from Python keep the shape of their samples.
+        images = descriptions[target].columns is None and shape is None
         schema, notes = merge(descriptions, image_size(config.backbone) if images else 0, target)
         schema = with_flags(schema, descriptions.values(), SMALLEST_GROUP, config.wide_columns)
-        if not images and (config.backbone != Config.backbone or config.finetune):
-            raise InputError("--backbone and --finetune are for images, but the clients have columns.")
-        if len(schema.classes) == 1:
-            raise InputError(f"The sources have only the class {listing(schema.classes)}. Training needs two or more.")
+        if shape is None:
+            check_backbone(config, images=images)
         for note in notes:
             self.note(note)
         sources = tuple(name for name in descriptions if name != target)
-        task = Task(shape=schema.shape, num_classes=len(schema.classes), sources=sources, target=target)
+        task = Task(shape=shape or schema.shape, num_classes=len(schema.classes), sources=sources, target=target)
         largest = max(descriptions[name].rows for name in sources)
-        task = replace(task, steps=steps_for(method_of(config).suited_to(task.shape), largest))
+        task = replace(task, steps=steps_for(method_of(config).suited_to(task.shape, extractor), largest))
         if all(descriptions[name].counts for name in sources):
-            own = (dict(zip(descriptions[n].classes, descriptions[n].counts or (), strict=True)) for n in sources)
-            counts = [[each.get(name, 0) for name in schema.classes] for each in own]
+            counts = [_counts_of(descriptions[name], schema.classes) for name in sources]
             self.mixes = class_mixes(counts, config.weight_cap)
         self.agreed = {"task": asdict(task), "config": asdict(config), "schema": schema.state()}
-        notes = []
-        for name, reply in self._prepare(list(descriptions), target).items():
+        notes, prepared = [], self._prepare(list(descriptions), target)
+        for name, reply in prepared.items():
             with reading(f"The message from {name}", "a list of warnings"):
                 notes += map(str, reply["notes"])
+            if len({str(each["weights"]) for each in (reply, prepared[target]) if "weights" in each}) > 1:
+                raise InputError(
+                    f"The backbone {config.backbone!r} has other weights at {name} than at {target}. "
+                    "Use the same versions of torchvision and timm at every site."
+                )
         for note in gather(notes):
             self.note(note)
 

@@ -2,19 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from fedrf.config import Config
-from fedrf.data.options import ReadOptions
+from fedrf.data.site_data import SiteData
 from fedrf.errors import InputError, gather, listing, reading
 from fedrf.federation.messages import TRAFFIC_KINDS
 from fedrf.once.invitation import Invitation, Recipe
-from fedrf.once.sites import Target, summarize_files
-from fedrf.once.streams import Files
 from fedrf.once.summary import Summary, TooFewRows
 from fedrf.run import control
 from fedrf.run.handshake import Handshake
+from fedrf.run.once_steps import Target, summarize_files
+from fedrf.run.results import Outcome
 
 
 def coordinate(sites: Handshake, sources: list[str], target: str, config: Config) -> dict[str, Any] | None:
@@ -53,32 +52,32 @@ class Member:
         told: Takes the site's warnings, and returns those that may leave it.
     """
 
-    def __init__(
-        self, name: str, path: Path, options: ReadOptions, device: str, told: Callable[[list[str]], list[str]]
-    ):
-        self.name, self.path, self.options, self.device, self.told = name, path, options, device, told
+    def __init__(self, name: str, device: str, told: Callable[[list[str]], list[str]]) -> None:
+        self.name, self.device, self.told = name, device, told
         self._target: Target | None = None
 
-    def invite(self, config: dict[str, Any]) -> bytes:
-        self._target = target = Target(self.name, self.path, Recipe(Config(**config), self.options), self.device)
+    def _as_target(self, data: SiteData, config: Config) -> Target:
+        return Target(self.name, data.shards, Recipe(config, data.shards.options), self.device, data.extractor)
+
+    def invite(self, data: SiteData, config: dict[str, Any]) -> bytes:
+        self._target = target = self._as_target(data, Config(**config))
         return control.encode(invitation=control.as_tensor(target.invitation.encode()), notes=self.told(target.notes))
 
-    def summarize(self, content: Any, folds: bool) -> bytes:
+    def summarize(self, data: SiteData, content: Any, folds: bool) -> bytes:
         invitation = Invitation.decode(content.numpy().tobytes(), "The invitation")
-        files = Files(self.path, self.options, invitation.task)
         try:
-            summary, notes = summarize_files(invitation, files, self.name, self.device, folds=folds)
-        except TooFewRows:
-            return control.encode(
-                summary=None, notes=[f"{self.name}: it has too few rows to hide one, and took no part."]
+            summary, notes = summarize_files(
+                invitation, data.shards, self.name, self.device, extractor=data.extractor, folds=folds
             )
+        except TooFewRows as error:
+            causes = self.told([str(error)]) or [f"{self.name}: it has too few rows to hide one."]
+            return control.encode(summary=None, notes=[f"{causes[0]} It took no part."])
         return control.encode(summary=control.as_tensor(summary.encode()), notes=self.told(notes))
 
-    def adapt(self, content: Any, summaries: dict[str, Any], run: dict[str, Any], out: Path) -> dict[str, Any]:
+    def adapt(self, data: SiteData, content: Any, summaries: dict[str, Any], run: dict[str, Any]) -> Outcome:
         invitation = Invitation.decode(content.numpy().tobytes(), "The invitation")
-        recipe = Recipe(invitation.recipe.config, self.options)
-        target, self._target = self._target or Target(self.name, self.path, recipe, self.device), None
+        target, self._target = self._target or self._as_target(data, invitation.recipe.config), None
         decoded = {
             name: Summary.decode(each.numpy().tobytes(), f"The summary of {name}") for name, each in summaries.items()
         }
-        return target.adapt(invitation, decoded, out, run)
+        return target.adapt(invitation, decoded, run, data.outputs)

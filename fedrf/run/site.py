@@ -1,4 +1,4 @@
-"""A site: one client with its own files, behind one method that turns bytes into bytes."""
+"""A site: one client with its own data, behind one method that turns bytes into bytes."""
 
 import logging
 from dataclasses import asdict, dataclass, replace
@@ -6,29 +6,37 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fedrf.config import SMALLEST_GROUP, Config
-from fedrf.data.client_data import ClientData
+from fedrf.data.datasets import DatasetData, Samples
+from fedrf.data.labels import Use
 from fedrf.data.options import ReadOptions
-from fedrf.data.schema import Schema
+from fedrf.data.site_data import FileData, SiteData
 from fedrf.errors import InputError, explain
 from fedrf.federation.client import Client
 from fedrf.federation.task import Task
 from fedrf.folder import CACHE, MODEL
 from fedrf.methods import method_of
+from fedrf.model.backbones import digest_of_weights
+from fedrf.model.network import trying_extractor
 from fedrf.run import control
 from fedrf.run.one_round import Member
+from fedrf.run.results import Outcome
+from fedrf.run.rounds import conclude
 
 logger = logging.getLogger("fedrf")
 
 
 @dataclass
 class Site:
-    """Opens its file or folder ``path`` and no other client's files, and not before it is asked to describe them.
+    """Opens its own ``data`` and no other client's, and not before it is asked to.
 
     Attributes:
-        out: Where the target writes the model, the result and the report.
+        data: A file or folder, or a data set from Python.
+        out: Where the target writes the model, the result and the report. Without it, the site serves a caller in
+            this process: errors are raised as they are, and the target keeps its ``outcome``.
         cache: A folder for stored rows and features; by default one in ``out``.
         discreet: Keep errors, warnings and the result at the site, in its log, since they quote its data.
         device: Takes the place of the device in the server's settings.
@@ -36,14 +44,16 @@ class Site:
     """
 
     name: str
-    path: Path
+    data: Path | Samples
     options: ReadOptions
-    out: Path
+    out: Path | None
     cache: Path | None = None
     discreet: bool = False
     device: str | None = None
     overwrite: bool = True
     client: Client | None = None
+    outcome: Outcome | None = None
+    _described: SiteData | None = None
 
     def answer(self, request: bytes) -> bytes:
         """The reply. A training message that fails its checks raises ``BadMessage``."""
@@ -62,9 +72,9 @@ class Site:
                     return self._finish(findings, len(request)) if is_final else control.encode()
                 case {"action": "invite", "config": dict(config)}:
                     self._check_out()
-                    return self._member.invite(config)
+                    return self._member.invite(self._open(source=False), config)
                 case {"action": "summarize", "invitation": Tensor() as invitation, "folds": bool(folds)}:
-                    return self._member.summarize(invitation, folds)
+                    return self._member.summarize(self._open(source=True), invitation, folds)
                 case {
                     "action": "adapt",
                     "invitation": Tensor() as invitation,
@@ -72,22 +82,27 @@ class Site:
                     "run": dict(run),
                 }:
                     self._check_out()
-                    result = self._member.adapt(invitation, each, run, self.out)
-                    return control.encode(result=None if self.discreet else result)
+                    return self._deliver(self._member.adapt(self._open(source=False), invitation, each, run))
             raise InputError(f"{self.name} does not know what the server asks of it.")
         except (ValueError, OSError) as error:
+            if self.out is None:
+                raise
             if not self.discreet:
                 return control.encode(error=explain(error))
             logger.error("%s", explain(error))
             return control.encode(error=f"{self.name} cannot go on. The cause is in its own log.")
 
-    def _open(self, source: bool, categorical: tuple[str, ...] = ()) -> ClientData:
+    def _open(self, *, source: bool, categorical: tuple[str, ...] = ()) -> SiteData:
+        use = Use.TRAIN if source else Use.SCORE
+        if isinstance(self.data, Samples):
+            return DatasetData(self.name, self.data, use)
+        assert self.out is not None
         options = replace(self.options, categorical=self.options.categorical + categorical)
-        return ClientData(self.path, options, self.cache or self.out / CACHE, source=source)
+        return FileData(self.data, options, self.cache or self.out / CACHE, use)
 
     @cached_property
     def _member(self) -> Member:
-        return Member(self.name, self.path, self.options, self.device or "auto", self._told)
+        return Member(self.name, self.device or "auto", self._told)
 
     def _told(self, notes: list[str]) -> list[str]:
         """The warnings that may leave the site. The others go to its log."""
@@ -96,42 +111,63 @@ class Site:
         return [] if self.discreet else notes
 
     def _check_out(self) -> None:
-        if not self.overwrite and (self.out / MODEL).exists():
+        if self.out and not self.overwrite and (self.out / MODEL).exists():
             raise InputError(f"{self.out} holds the model of another run. Move it away, or name another folder.")
 
     def _describe(self, source: bool) -> bytes:
         if not source:
             self._check_out()
         self.client = None  # A new run begins.
-        description = self._open(source).survey.description
+        self._described = self._open(source=source)
+        description = self._described.survey.description
         return control.encode(description=description.public(source=source, smallest_group=SMALLEST_GROUP).state())
 
     def _prepare(self, agreed: dict[str, Any]) -> bytes:
-        self._build(agreed)
-        return control.encode(notes=self._told(self._data.notes(self._schema)))
+        client = self._build(agreed)
+        pinned = {} if client.model.frozen is None else {"weights": digest_of_weights(client.model.frozen)}
+        return control.encode(notes=self._told(self._data.notes(self._schema)), **pinned)
 
-    def _build(self, agreed: dict[str, Any], digest: str | None = None) -> None:
-        task, config = Task(**agreed["task"]), Config(**agreed["config"])
-        self._agreed, self._schema = agreed, Schema.from_state(agreed["schema"])
+    def _surveyed(self, agreed: dict[str, Any], *, resumes: bool) -> SiteData:
+        """A data set was surveyed when it was described. Files are opened anew, and their survey is in the cache."""
+        if isinstance(self._described, DatasetData):
+            return self._described
+        source, categories = self.name != agreed["task"]["target"], tuple(agreed["schema"]["categories"])
         try:
-            self._data = self._open(self.name != task.target)
+            data = self._open(source=source)
+            data.survey  # noqa: B018
         except InputError:
             # A run that began with dates or the like as categories goes on with them.
-            if digest is None or not self._schema.categories:
+            if not (resumes and categories):
                 raise
-            self._data = self._open(self.name != task.target, tuple(self._schema.categories))
-        if digest not in (None, self._data.digest):
-            raise InputError(f"Cannot resume: the data of {self.name} ({self.path}) has changed since the checkpoint.")
-        self._rows = self._data.rows(self._schema)
-        config = replace(config, device=self.device or config.device)
-        self.client = Client(self.name, self._rows, task, method_of(config), cache=self._data.folder(self._schema))
+            return self._open(source=source, categorical=categories)
+        return data
+
+    def _build(self, agreed: dict[str, Any], digest: str | None = None) -> Client:
+        task, config = Task(**agreed["task"]), Config(**agreed["config"])
+        data = self._surveyed(agreed, resumes=digest is not None)
+        if digest not in (None, data.digest):
+            raise InputError(f"Cannot resume: the data of {self.name} ({self.data}) has changed since the checkpoint.")
+        self._agreed, self._data, self._schema = agreed, data, data.schema(agreed["schema"])
+        self._rows = data.rows(self._schema)
+        method = method_of(replace(config, device=self.device or config.device))
+        cache = data.folder(self._schema)
+        self.client = Client(self.name, self._rows, task, method, extractor=data.extractor, cache=cache)
+        if data.extractor is not None:
+            with trying_extractor(f"the samples of {self.name}"), torch.no_grad():
+                self.client.model(next(self._rows.scan(2)).x)
+        return self.client
 
     def _finish(self, findings: dict[str, Any], size: int) -> bytes:
-        from fedrf.run.results import write_results  # Only the target pays for importing the report.
-
         assert self.client is not None
-        findings["traffic"]["other"] += size
-        result = write_results(self.out, self.client, self._data, self._schema, self._rows, findings)
+        if self.out is not None:  # As at the coordinator, a call from Python counts only the messages of training.
+            findings["traffic"]["other"] += size
+        return self._deliver(conclude(self.client, self._data, self._schema, self._rows, findings))
+
+    def _deliver(self, outcome: Outcome) -> bytes:
+        if self.out is None:
+            self.outcome = outcome
+            return control.encode(result=None)
+        result = outcome.write(self.out)
         return control.encode(result=None if self.discreet else result)
 
     def state_dict(self) -> dict[str, Any]:
@@ -145,6 +181,4 @@ class Site:
         """Reads no data file unless one was written to or the cache is gone. Other data or options are refused."""
         if state:
             self.options.check_unchanged(state["options"], asdict(self.options))
-            self._build(state["agreed"], state["digest"])
-            assert self.client is not None
-            self.client.load_state_dict(state["client"])
+            self._build(state["agreed"], state["digest"]).load_state_dict(state["client"])

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import fedrf_kernels as fk
+from bench.federation import bare
 from bench.tables.baselines import BASELINES, LOCKSTEP, METHODS, autodial, fada, lockstep
 from bench.tables.federation import warmed_up
 from fedrf.config import Config
-from fedrf.evaluation.scoring import score
 from fedrf.methods import method_of
 from fedrf.train import train
 from tests.federations import IMAGES, QUICK, SHIFTED, clients, rows_of
@@ -35,7 +35,7 @@ def model_of(federation, name="target"):
 
 
 def accuracy(federation, data):
-    return score(model_of(federation), rows_of(data)["target"])["accuracy"]
+    return bare.accuracy(model_of(federation), rows_of(data)["target"])
 
 
 @pytest.mark.parametrize("name", BASELINES)

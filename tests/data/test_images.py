@@ -103,7 +103,7 @@ def test_classes_are_matched_by_folder_name_and_stray_files_ignored(tmp_path):
 
 def test_an_image_outside_the_class_folders_is_named(tmp_path):
     write_folder(tmp_path, {"ant": 0, "bee": 100, ".": 7}, 1)
-    with pytest.raises(InputError, match=r"7-0\.png is in no class's folder"):
+    with pytest.raises(InputError, match=r"7-0\.png, .* is in no class's folder"):
         read(tmp_path)
 
 

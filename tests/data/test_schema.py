@@ -7,6 +7,7 @@ import torch
 
 from fedrf.data.description import Description
 from fedrf.data.discovery import find_clients
+from fedrf.data.labels import Use
 from fedrf.data.moments import Moments
 from fedrf.data.options import ReadOptions
 from fedrf.data.reader import Reader
@@ -82,15 +83,15 @@ def test_moments_merge_as_if_the_rows_had_been_together():
     np.testing.assert_allclose([mean, variance], [np.nanmean(values, 0), np.nanvar(values, 0)], rtol=1e-6)
 
 
-def describe(tmp_path, frame, labels):
+def describe(tmp_path, frame, use):
     frame.to_csv(tmp_path / "a.csv")
-    return survey(Reader(tmp_path / "a.csv", ReadOptions()), labels=labels).description
+    return survey(Reader(tmp_path / "a.csv", ReadOptions()), use).description
 
 
 def test_the_target_and_tiny_sources_keep_their_values_to_themselves(tmp_path):
-    target = describe(tmp_path, patients(), "optional").public(source=False, smallest_group=10)
+    target = describe(tmp_path, patients(), Use.SCORE).public(source=False, smallest_group=10)
     assert (target.classes, target.categories) == ([], {"ward": []})
-    tiny = describe(tmp_path, patients(9), "required").public(source=True, smallest_group=10)
+    tiny = describe(tmp_path, patients(9), Use.TRAIN).public(source=True, smallest_group=10)
     assert not target.moments.tensor().any()
     assert not tiny.moments.tensor().any()
 
@@ -99,7 +100,7 @@ def test_the_target_and_tiny_sources_keep_their_values_to_themselves(tmp_path):
     "damage", [{"rows": -1}, {"classes": [1]}, {"moments": torch.zeros(3, 9)}, {"moments": torch.full((3, 3), np.nan)}]
 )
 def test_a_damaged_description_is_not_used(tmp_path, damage):
-    state = describe(tmp_path, patients(), "required").state()
+    state = describe(tmp_path, patients(), Use.TRAIN).state()
     assert Description.from_state(state).rows == 60
     with pytest.raises(ValueError, match="malformed"):
         Description.from_state(state | damage)

@@ -2,7 +2,7 @@ import pytest
 import torch
 from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 
-from fedrf.evaluation.scoring import add_to_tally, empty_tally, scores_of
+from fedrf.evaluation.tally import add_to_tally, empty_tally, scores_of
 
 
 def test_scores_from_counts_agree_with_scikit_learn():

@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 import torch
 
+from bench.federation import bare
 from fedrf.errors import MissingClients
-from fedrf.evaluation.scoring import score
 from fedrf.federation.local import Progress
 from fedrf.federation.messages import Action, Reply
 from fedrf.federation.server import OLDEST_SKETCH
@@ -60,7 +60,7 @@ def test_a_client_that_lost_its_state_is_caught_up(name):
         if record["round"] == (3 if name == "a" else 10):
             engine.clients[name] = federation(rounds=16, warmup=0.5)[1].clients[name]
     assert engine.clients[name].versions == server.versions
-    assert score(engine.clients["target"].model, TensorRows(*clients()["target"]))["accuracy"] > 90
+    assert bare.accuracy(engine.clients["target"].model, TensorRows(*clients()["target"])) > 90
 
 
 @pytest.mark.parametrize(("absent", "message"), [(["target"], "target 'target'"), (["a", "b"], "No source")])

@@ -13,4 +13,4 @@ def test_no_code_outside_the_table_compares_a_methods_name():
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
         if isinstance(node, ast.Constant) and node.value in (*METHODS, ONE_ROUND)
     }
-    assert naming == {"methods/__init__.py", "config.py", "cli/demo.py"}  # The table, the default, the demo's control.
+    assert naming == {"config.py", "cli/demo.py"}  # The table, and the demo's control.

@@ -115,7 +115,7 @@ def test_a_damaged_or_newer_file_is_refused_by_name(exchanged, tmp_path):
         assert str(bad) in refusal("adapt", exchanged.target, bad, *run)
         assert str(bad) in refusal("inspect", bad)
     assert "invitation, not a summary" in refusal("adapt", exchanged.target, exchanged.invitation, *run)
-    type(summary.FORMAT)("summary", (dict,)).save(bad, summary.FORMAT.load(exchanged.a))
+    type(summary.FORMAT)("summary", (*summary.FORMAT.upgrades, dict)).save(bad, summary.FORMAT.load(exchanged.a))
     assert "Upgrade fedrf" in refusal("adapt", exchanged.target, bad, *run)
 
 
@@ -168,7 +168,7 @@ def test_inspect_accounts_for_every_number_and_name(exchanged):
     assert "NO privacy guarantee" in words
     listed = sum(int(line.split()[0].replace(",", "")) for line in words.splitlines() if line.startswith("  "))
     held = json.loads(succeed("inspect", exchanged.a, "--json").out)
-    assert listed == sum(np.size(part) for part in [*held["sums"].values(), held["losses"]])
+    assert listed == sum(np.size(part) for part in [*held["sums"].values(), held["losses"], held["moments"]])
     words, held = (succeed("inspect", exchanged.invitation, *flags).out for flags in ((), ("--json",)))
     assert all(f"{knot:.10g}" in words for column in json.loads(held)["features"]["columns"] for knot in column[0])
     assert '"Zürich"' in words

@@ -5,7 +5,6 @@ from torch.nn import functional as F
 
 from fedrf.once import privacy, summary
 from fedrf.once.features import Column, TableFeatures, VectorFeatures
-from fedrf.once.streams import Chunk
 from fedrf.once.vector_sums import VectorSums
 from tests.once.exchange import invite, result_of, summarize, wide
 from tests.support import patients, refusal, succeed, write_clients
@@ -32,7 +31,7 @@ def test_no_row_moves_a_tables_sums_further_than_the_noise_allows_for(task, rele
     labels = {"classification": [0.0, 1, 0], "multilabel": [1.0, 1, 1], "regression": [1e9]}[task]
     for _ in range(60):
         row = [*random.choice([np.nan, -1e30, 0, 0.5, 1, 1 + 5e-13, 3, 1e30], 2), random.integers(-1, 2)]
-        chunk = Chunk(torch.tensor([row], dtype=torch.float64), torch.tensor([labels]))
+        chunk = torch.tensor([row], dtype=torch.float64), torch.tensor([labels])
         privacy.private_table_sums([chunk], features, task, len(labels), budget)
     shares = [float(vector.norm()) / bound for vector, bound in releases]
     assert 0.99 < max(shares) <= 1

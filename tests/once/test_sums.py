@@ -5,9 +5,9 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from fedrf.data.sampling import sample_of
 from fedrf.once import least_squares
 from fedrf.once.features import Column, TableFeatures, VectorFeatures
-from fedrf.once.streams import sample_of
 from fedrf.once.table_sums import TableSums
 from fedrf.once.vector_sums import VectorSums
 from tests.once.exchange import wide
@@ -68,7 +68,7 @@ def test_features_are_bounded_whatever_the_row():
 
 def test_the_targets_sample_is_bounded_spread_and_blind_to_the_size_of_blocks():
     rows = torch.arange(200_000.0)[:, None]
-    (first, count), (second, _) = (sample_of(rows.split(size), "rows") for size in (7_000, 200_000))
-    assert (count, len(first.unique())) == (200_000, 65_536)
+    first, second = (sample_of(rows.split(size)) for size in (7_000, 200_000))
+    assert len(first.unique()) == 65_536
     assert first.equal(second)
     assert float(first[:1000].mean()) == pytest.approx(100_000, rel=0.05)

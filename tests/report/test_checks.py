@@ -1,6 +1,7 @@
 """What a run says about untidy data, and about whether its model can be used."""
 
 import json
+import re
 
 import numpy as np
 import pandas as pd
@@ -9,8 +10,8 @@ import torch
 
 from fedrf.cli import main
 from fedrf.config import Config
+from fedrf.data.checks.labels import are_amounts
 from fedrf.data.discovery import find_clients
-from fedrf.data.survey import are_amounts
 from fedrf.evaluation.shifts import shifted_columns
 from fedrf.federation.averaging import Update, average
 from fedrf.federation.schedule import steps_for
@@ -90,7 +91,8 @@ def test_chance_is_judged_among_several_classes_too(spread, warned):
 @pytest.mark.parametrize(("method", "column"), [("fedrf-plus", "wing"), ("fedrf-once", "weight")])
 def test_a_source_that_lacks_a_column_goes_on_when_it_fills_gaps(tmp_path, method, column):
     result = train(tmp_path, "--missing", "mean", "--method", method, a=lambda frame: frame.drop(columns=column))
-    assert result["warnings"] == [f'a lacks the column "{column}", so its rows count as gaps there.']
+    (warning,) = result["warnings"]
+    assert re.search(rf'\ba(\.csv)? lacks the column "{column}", so its rows count as gaps there', warning)
     assert result["target_accuracy"] > 75
     run, lacking = str(tmp_path / "run"), str(tmp_path / "data/a.csv")
     assert main(["predict", run, lacking]) == 1

@@ -59,7 +59,7 @@ def test_a_carriage_return_in_an_id_starts_no_row(tmp_path, trained):
     patients(2).assign(id=["a\r=1+1", "b"]).to_parquet(tmp_path / "a.parquet")
     succeed("predict", trained, tmp_path / "a.parquet", "--id", "id", "--out", tmp_path / "p.csv")
     with (tmp_path / "p.csv").open(newline="") as file:
-        assert [row[0] for row in csv.reader(file)] == ["id", "a\r=1+1", "b"]
+        assert [row[0] for row in csv.reader(file)] == ["id", "a\\r=1+1", "b"]
 
 
 def test_an_edited_sketch_and_numbers_out_of_range_are_refused(tmp_path, data):

@@ -70,7 +70,7 @@ def test_a_crash_at_any_write_loses_nothing(tmp_path, data, unbroken, monkeypatc
         patch.setattr(os, "replace", copying)
         succeed(*arguments(data, tmp_path / "run"))
     assert len(copies) > 20
-    monkeypatch.setattr("fedrf.run.results.render", lambda *_: "")  # Drawing would take most of the time.
+    monkeypatch.setattr("fedrf.report.page.render", lambda *_: "")  # Drawing would take most of the time.
     for copy in copies:
         succeed(*arguments(data, copy, "--resume"))
         assert outputs(copy) == outputs(unbroken), copy

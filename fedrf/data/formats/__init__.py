@@ -2,49 +2,81 @@
 
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING
-
-from fedrf.data.options import ReadOptions
+from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from fedrf.data.formats.blocks import DataFile
+    from fedrf.data.options import ReadOptions
+
+PACKINGS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
+
+
+class FileFormat(NamedTuple):
+    """``title`` names it in messages. ``reader`` makes a ``DataFile`` from a path and the ``ReadOptions``."""
+
+    title: str
+    suffixes: list[str]
+    reader: str
 
 
 def _packed(*suffixes: str) -> list[str]:
     return [suffix + packing for suffix in suffixes for packing in ("", *PACKINGS)]
 
 
-PACKINGS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
-# A format's name in messages, its suffixes, and its reader: it makes a ``DataFile`` from a path and ReadOptions.
-FORMATS = [
-    ("CSV, TSV", _packed(".csv", ".tsv", ".tab"), "delimited:DelimitedFile"),
-    (".txt, .data", _packed(".txt", ".data", ".dat"), "text:any_text"),
-    ("ARFF", _packed(".arff"), "text:ArffFile"),
-    ("libsvm", _packed(".libsvm", ".svm", ".svmlight"), "text:LibsvmFile"),
-    ("Excel", [".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"], "excel:ExcelFile"),
-    ("Parquet", [".parquet", ".pq"], "parquet:ParquetFile"),
-    ("Arrow", [".arrow", ".feather"], "parquet:ArrowFile"),
-    (".npy", [".npy"], "containers:NpyFile"),
-    (".npz", [".npz"], "containers:NpzFile"),
-    (".mat", [".mat"], "containers:mat_file"),
-    ("HDF5, AnnData", [".h5", ".hdf5", ".h5ad"], "hdf5:Hdf5File"),
-    (".pt", [".pt", ".pth"], "containers:TorchFile"),
-    ("safetensors", [".safetensors"], "containers:SafetensorsFile"),
-]
-READERS = {suffix: reader for _, suffixes, reader in FORMATS for suffix in suffixes}
-NAMES = ", ".join(name for name, _, _ in FORMATS)
+# The keys are the values of --format.
+FORMATS = {
+    "csv": FileFormat("CSV, TSV", _packed(".csv", ".tsv", ".tab"), "delimited:DelimitedFile"),
+    "text": FileFormat(".txt, .data", _packed(".txt", ".data", ".dat"), "text:any_text"),
+    "arff": FileFormat("ARFF", _packed(".arff"), "text:ArffFile"),
+    "libsvm": FileFormat("libsvm", _packed(".libsvm", ".svm", ".svmlight"), "text:LibsvmFile"),
+    "jsonl": FileFormat("JSON lines", _packed(".jsonl", ".ndjson"), "json_lines:JsonLinesFile"),
+    "excel": FileFormat("Excel", [".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"], "excel:ExcelFile"),
+    "stata": FileFormat("Stata", [".dta"], "statistical:StataFile"),
+    "spss": FileFormat("SPSS", [".sav", ".zsav", ".por"], "statistical:SpssFile"),
+    "sas": FileFormat("SAS", [".sas7bdat"], "statistical:SasFile"),
+    "xport": FileFormat("SAS transport", [".xpt"], "statistical:XportFile"),
+    "parquet": FileFormat("Parquet", [".parquet", ".pq"], "parquet:ParquetFile"),
+    "arrow": FileFormat("Arrow", [".arrow", ".feather"], "parquet:ArrowFile"),
+    "npy": FileFormat(".npy", [".npy"], "containers:NpyFile"),
+    "npz": FileFormat(".npz", [".npz"], "containers:NpzFile"),
+    "mat": FileFormat(".mat", [".mat"], "containers:mat_file"),
+    "hdf5": FileFormat("HDF5, AnnData, 10x", [".h5", ".hdf5", ".h5ad"], "hdf5:Hdf5File"),
+    "pt": FileFormat(".pt", [".pt", ".pth"], "containers:TorchFile"),
+    "safetensors": FileFormat("safetensors", [".safetensors"], "containers:SafetensorsFile"),
+}
+NAMES = ", ".join(each.title for each in FORMATS.values())
 # A file of these is a single sample, so a whole folder of them has one reader.
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
 
 
+def _format_by_suffix(suffix: str) -> str:
+    return next((name for name, each in FORMATS.items() if suffix in each.suffixes), "")
+
+
+def format_named(name: str) -> str:
+    """The key in ``FORMATS`` that a user means by a key or by a suffix, or ""."""
+    name = name.lower().removeprefix(".")
+    return name if name in FORMATS else _format_by_suffix(f".{name}")
+
+
 def suffix_of(path: Path) -> str:
     """The suffix under which a file has a reader, or "" if it has none."""
-    return next((suffix for suffix in READERS if path.name.lower().endswith(suffix)), "")
+    name = path.name.lower()
+    return next((suffix for each in FORMATS.values() for suffix in each.suffixes if name.endswith(suffix)), "")
 
 
 def is_image(path: Path) -> bool:
     return path.name.lower().endswith(IMAGE_SUFFIXES)
 
 
-def open_file(path: Path, options: ReadOptions) -> "DataFile":
-    return resolve_name(f"{__name__}.{READERS[suffix_of(path)]}")(path, options)
+def format_of(path: Path, given: str = "") -> str:
+    """A file's key in ``FORMATS``, or "". The ``given`` format counts where the suffix says nothing, as .txt does."""
+    own = _format_by_suffix(suffix_of(path))
+    if given and own in ("", "text") and not is_image(path):
+        return format_named(given)
+    return own
+
+
+def open_file(path: Path, options: "ReadOptions") -> "DataFile":
+    reader = FORMATS[format_of(path, options.format)].reader
+    return resolve_name(f"{__name__}.{reader}")(path, options)

@@ -1,40 +1,31 @@
-"""Files of arrays: which one holds the samples and which the labels, and their rows as numbers or images."""
+"""Files of arrays: their rows as numbers or images, and their labels."""
 
 import math
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from itertools import repeat
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedrf.data.discovery import SAMPLE_NAMES
+from fedrf.data.formats import suffix_of
 from fedrf.data.formats.blocks import (
     LABEL_NAMES,
-    NO_CLIENT,
     Block,
     DataFile,
     Names,
+    Numbers,
     Selection,
     check_width,
     find_label,
-    number_problem,
-    refuse_cell,
-    refuse_gaps,
-    unusable,
+    several_labels,
 )
 from fedrf.data.formats.cells import value_name
+from fedrf.data.formats.samples import CHANNELS, Array, check_orientation, find_samples, is_symmetric, samples_first
 from fedrf.data.options import BLOCK_BYTES, MAX_COLUMNS, MAX_PIXELS, ReadOptions
 from fedrf.errors import InputError, listing, quote, reading
 
-_CHANNELS = (1, 3, 4)
 _OBLONG = 1.5  # From this ratio of its sides, the middle square of a sample would miss a third of it.
-
-
-def slices(array: Any, length: int, rows: int) -> Iterator[Any]:
-    return (array[start : min(start + rows, length)] for start in range(0, length, rows))
 
 
 def white_for(brightest: float) -> int:
@@ -42,174 +33,157 @@ def white_for(brightest: float) -> int:
     return next((2**bits - 1 for bits in (8, 10, 12, 14) if brightest <= 2**bits - 0.99), 65535)
 
 
-class Array(NamedTuple):
-    """An array on the disk. ``chunks(rows)`` reads it along its first axis. Few name their ``columns``."""
-
-    shape: tuple[int, ...]
-    chunks: Callable[[int], Iterator[np.ndarray]]
-    columns: Sequence[str] = ()
-
-
 class ArrayFile(DataFile):
-    """A file of named arrays. A matrix's columns are named 0, 1, 2, …"""
+    """A file of named arrays. A matrix's columns are named 0, 1, 2, …, unless the file names them.
+
+    Attributes:
+        is_series: Whether each sample is an oblong matrix, which is taken as one row.
+    """
+
+    path: Path
 
     def __init__(self, path: Path, options: ReadOptions) -> None:
-        self.path, self._options, self._kind = path, options, path.suffix.lower()
+        self.path, self._options, self._kind = path, options, suffix_of(path) or options.format
         with reading(path, self._kind):
             self._arrays = self.arrays(path)
-        self.label = find_label(path, list(self._arrays), options)
-        samples = self._find_samples()
-        self._samples = self._samples_first(self._arrays[samples])
-        self.others = [name for name in self._arrays if name not in (samples, self.label, *options.ignore)]
-        self.unused = self.others
-        self._count, *shape = self._samples.shape
-        if 0 in shape:
-            raise InputError(f"{path}: samples of shape {tuple(shape)} hold no values.")
-        self.ignored = set(options.ignore) & set(self._arrays)
-        self.columns = None
-        sides = sorted(length for length in shape if length > 1)
-        self.is_series = self._is_series(sides)
-        if len(sides) <= 1 or self.is_series:
-            if math.prod(shape) > 2 * MAX_COLUMNS:  # No label or --ignore will bring it within the limit.
-                check_width(path, math.prod(shape))
-            names = self._samples.columns or [str(place) for place in range(math.prod(shape))]
-            if twice := [name for name, count in Counter(names).items() if count > 1 and name not in options.ignore]:
-                raise InputError(f"{path} has more than one column named {listing(twice)}. Rename them.")
-            self._places = {name: place for place, name in enumerate(names)}
-            self.label = self.label or (options.label if options.label in names else "")
-            self.ignored |= set(options.ignore) & set(names)
-            self.columns = [name for name in names if name != self.label and name not in self.ignored]
-            check_width(path, len(self.columns))
-            self.remarks = [f"each sample of shape {tuple(shape)} taken as one row"] * self.is_series
-        elif len(shape) > 3 or (len(shape) == 3 and shape[0] not in _CHANNELS and shape[2] not in _CHANNELS):
-            raise InputError(
-                f"{path}: samples of shape {tuple(shape)} are neither rows of numbers nor images with 1, 3 or 4 "
-                "channels. Save them as (n, columns), (n, height, width) or (n, height, width, channels)."
-            )
-        elif math.prod(sorted(shape)[-2:]) > MAX_PIXELS:
-            raise InputError(f"{path}: images of shape {tuple(shape)} are over the limit of {MAX_PIXELS:,} pixels.")
-        elif sides[-1] != sides[-2]:
-            self.notes = [
-                f"{path}: samples of shape {tuple(shape)} are taken as images, and cut to their middle square. "
-                "If they are not images, save them as (n, columns)."
-            ]
+            self._find_roles()
+            self._count, *shape = self._samples.shape
+            if 0 in shape:
+                raise InputError(f"{path}: samples of shape {tuple(shape)} hold no values.")
+            self.is_series = self._is_series(shape)
+            if sum(length > 1 for length in shape) <= 1 or self.is_series:
+                self._name_columns(shape)
+            else:
+                self._check_images(shape)
 
     @abstractmethod
     def arrays(self, path: Path) -> dict[str, Array]:
         """The file's arrays by name. Their values are not read yet."""
 
-    def _is_series(self, sides: list[int]) -> bool:
+    def _find_roles(self) -> None:
+        """Which array holds the labels, and which the samples."""
+        options, names = self._options, list(self._arrays)
+        # Beside a matrix X, as in AnnData, x and y are coordinates.
+        coordinates = ["y"] if {"X", "x"} <= set(names) and not options.label else []
+        self.label = find_label(self.path, [name for name in names if name not in coordinates], options)
+        self.ignored = set(options.ignore) & set(names)
+        kept = {name: array for name, array in self._arrays.items() if name not in self.ignored}
+        taken = {self.label, *several_labels(options)}
+        candidates = {name: array for name, array in kept.items() if name not in taken and name not in LABEL_NAMES}
+        samples = find_samples(self.path, candidates, list(kept))
+        self._samples = samples_first(kept.pop(samples), self._arrays.get(self.label))
+        self.others = self.unused = [name for name in kept if name not in taken]
+        check_orientation(self.path, self._samples, kept, self.label)
+        if is_symmetric(self._samples):
+            what = f"{self.path}: {quote(samples)} is symmetric, like a covariance or a matrix of distances"
+            if not self.label:
+                raise InputError(f"{what}, and so holds no samples. Save those, one a row.")
+            self.notes = [f"{what}. Its rows are taken as samples."]
+
+    def _is_series(self, shape: list[int]) -> bool:
         """Oblong samples without colours are signals or tables, unless they are bytes and as large as a picture."""
+        sides = sorted(length for length in shape if length > 1)
         if len(sides) != 2 or sides[1] < _OBLONG * sides[0]:
             return False
-        with reading(self.path, self._kind):
-            return sides[0] < 16 or next(self._samples.chunks(1), np.empty(0)).dtype.kind != "u"
+        return sides[0] < 16 or next(self._samples.chunks(1), np.empty(0)).dtype.kind != "u"
 
-    def _samples_first(self, array: Array) -> Array:
-        """MATLAB's users put the samples last, as in SVHN's (32, 32, 3, n). Such an array is read whole."""
-        shape, labels = array.shape, self._arrays.get(self.label)
-        if len(shape) not in (3, 4):
-            return array
-        if labels is not None:
-            last = shape[-1] in labels.shape and shape[0] not in labels.shape
-            last |= shape[-1] in labels.shape and shape[2] in _CHANNELS and not {*shape[1::2]} & {*_CHANNELS}
-        else:
-            last = len(shape) == 4 and shape[2] in _CHANNELS and not {*shape[1::2]} & {*_CHANNELS}
-        if not last:
-            return array
-        return Array(
-            (shape[-1], *shape[:-1]),
-            lambda rows: slices(np.moveaxis(next(array.chunks(shape[0])), -1, 0), shape[-1], rows),
-        )
+    def _name_columns(self, shape: list[int]) -> None:
+        options = self._options
+        if math.prod(shape) > 2 * MAX_COLUMNS:  # No label or --ignore will bring it within the limit.
+            check_width(self.path, math.prod(shape))
+        self.by_place = not self._samples.columns
+        names = self._samples.columns or [str(place) for place in range(math.prod(shape))]
+        if twice := [name for name, count in Counter(names).items() if count > 1 and name not in options.ignore]:
+            raise InputError(f"{self.path} has more than one column named {listing(twice)}. Rename them.")
+        self._places = {name: place for place, name in enumerate(names)}
+        if not self.label and options.label in self._places:
+            self.label = options.label
+        elif not self.label:
+            self.label_columns = [name for name in several_labels(options) if name in {*self._arrays, *names}]
+            self.label = ",".join(self.label_columns)
+        self.ignored |= set(options.ignore) & set(names)
+        taken = {self.label, *self.label_columns, *self.ignored}
+        self.columns = [name for name in names if name not in taken]
+        check_width(self.path, len(self.columns))
+        if self.is_series:
+            self.remarks = [f"each sample of shape {tuple(shape)} taken as one row"]
 
-    def _find_samples(self) -> str:
-        taken = {self.label, *LABEL_NAMES, *self._options.ignore}
-        others = {name: array for name, array in self._arrays.items() if name not in taken}
-        named = [name for name, array in others.items() if name.lower() in SAMPLE_NAMES and array.shape]
-        matrices = [name for name, array in others.items() if sum(length > 1 for length in array.shape) > 1]
-        found = named or matrices or [name for name, array in others.items() if len(array.shape) > 1]
-        if len(found) > 1:
-            raise InputError(f"{self.path}: any of {listing(found)} could hold the samples. --ignore the others.")
-        if not found:
-            held = listing(self._arrays) or "nothing"
-            raise InputError(f"{self.path} has no matrix of samples, one a row: it holds {held}. {NO_CLIENT}")
-        return found[0]
+    def _check_images(self, shape: list[int]) -> None:
+        self.columns = None
+        height, width = sorted(shape)[-2:]
+        if len(shape) > 3 or (len(shape) == 3 and shape[0] not in CHANNELS and shape[2] not in CHANNELS):
+            raise InputError(
+                f"{self.path}: samples of shape {tuple(shape)} are neither rows of numbers nor images with 1, 3 or 4 "
+                "channels. Save them as (n, columns), (n, height, width) or (n, height, width, channels)."
+            )
+        if height * width > MAX_PIXELS:
+            raise InputError(
+                f"{self.path}: images of shape {tuple(shape)} are over the limit of {MAX_PIXELS:,} pixels."
+            )
+        if height != width:
+            self.notes = [
+                f"{self.path}: samples of shape {tuple(shape)} are taken as images, and cut to their middle square. "
+                "If they are not images, save them as (n, columns)."
+            ]
 
-    def _per_row(self, name: str, rows: int, several: bool = False) -> Iterator[np.ndarray]:
-        """An array with one value for each sample, however it is laid out."""
+    def _per_row(self, name: str, rows: int) -> Iterator[np.ndarray]:
+        """An array with a value, or several, for each sample, as matrices ``(n, values)``."""
         array = self._arrays[name]
         if array.shape == (1, self._count) and self._count > 1:
-            whole = next(array.chunks(1))[0]
-            yield from (whole[start : start + rows] for start in range(0, self._count, rows))
-            return
+            whole = next(array.chunks(1)).T
+            return (whole[start : start + rows] for start in range(0, self._count, rows))
         if array.shape[:1] != (self._count,) or len(array.shape) > 2:
-            hint = " Samples must be rows: transpose them." if self._samples.shape[-1] in array.shape else ""
             raise InputError(
                 f"{self.path}: {quote(name)} has shape {array.shape}, which is not one value for each of "
-                f"{self._count:,} samples.{hint}"
+                f"{self._count:,} samples."
             )
-        for chunk in array.chunks(rows):
-            if several and chunk.size > len(chunk) and np.isin(chunk, (0, 1)).all():
-                kinds, codes = np.unique(chunk, axis=0, return_inverse=True)
-                yield np.array([";".join(map(str, np.flatnonzero(kind))) for kind in kinds])[codes.reshape(-1)]
-            elif chunk.size == len(chunk):
-                yield chunk.reshape(-1)
-            elif np.isin(chunk, (0, 1)).all() and (chunk.sum(axis=1) == 1).all():
-                yield chunk.argmax(axis=1)
-            else:
-                raise InputError(
-                    f"{self.path}: {quote(name)} has several values a row, and is not one-hot. See --task."
-                )
+        return (chunk.reshape(len(chunk), -1) for chunk in array.chunks(rows))
+
+    def _labels(self, values: np.ndarray, task: str) -> Names | Numbers:
+        count = values.shape[1]
+        if self.label_columns or (task == "multilabel" and count > 1):
+            return Numbers.of(self.label_columns or [str(place) for place in range(count)], values)
+        if count == 1 and task == "regression":
+            return Numbers.of([self.label], values)
+        if count == 1:
+            return Names.of(values[:, 0], verbatim=task == "multilabel")
+        if task == "classification" and np.isin(values, (0, 1)).all() and (values.sum(axis=1) == 1).all():
+            return Names.of(values.argmax(axis=1))
+        raise InputError(f"{self.path}: {quote(self.label)} has several values a row, and is not one-hot. See --task.")
 
     def blocks(self, selection: Selection) -> Iterator[Block]:
         if selection.id and selection.id not in self._arrays:
             raise InputError(f"{self.path} has no array {quote(selection.id)}. It has {listing(self._arrays)}.")
-        size = max(math.prod(self._samples.shape[1:]), selection.image_size**2)
+        label_names = list(self.label_columns or [self.label]) if self.label and selection.task else []
+        beside = [name for name in (*label_names, selection.id) if name in self._arrays]
+        widths = [math.prod(self._arrays[name].shape) // max(self._count, 1) for name in beside]
+        size = max(math.prod(self._samples.shape[1:]), selection.image_size**2, *widths)
         rows = max(1, min(65536, BLOCK_BYTES // (8 * size)))
         numbers = np.array([self._places[name] for name in selection.numbers], dtype=np.int64)
         with reading(self.path, self._kind):
             white = self._white(rows) if self.columns is None and selection.decode else 0
-            labels = (
-                self._per_row(self.label, rows, selection.several_labels)
-                if self.label in self._arrays
-                else repeat(None)
-            )
-            ids = self._per_row(selection.id, rows) if selection.id else repeat(None)
-            for number, (label, id, chunk) in enumerate(zip(labels, ids, self._chunks(rows), strict=False)):
+            per_row = {name: self._per_row(name, rows) for name in beside}
+            for number, chunk in enumerate(self._chunks(rows)):
 
                 def where(row: int, start: int = number * rows) -> str:
                     return f"{self.path}, row {start + row}"
 
-                texts = []
-                if self.columns is None and not selection.decode:
-                    values = np.empty((len(chunk), 0))
-                elif self.columns is None:
+                flat = chunk.reshape(len(chunk), -1)
+                found = {name: next(chunks) for name, chunks in per_row.items()}
+                parts = [found[name] if name in found else flat[:, [self._places[name]]] for name in label_names]
+                labels = self._labels(np.hstack(parts), selection.task) if parts else None
+                ids = _as_ids(found[selection.id][:, 0]) if selection.id else None
+                texts = [Names.of(flat[:, self._places[name]]) for name in selection.texts]
+                if self.columns is not None:
+                    values = flat if np.array_equal(numbers, np.arange(flat.shape[1])) else flat[:, numbers]
+                    values = values.astype(np.result_type(values.dtype, np.float32), copy=False)
+                elif selection.decode:
                     from fedrf.data.images import fit_arrays  # torchvision takes seconds to import.
 
                     values = fit_arrays(chunk, white, selection.image_size)
                 else:
-                    chunk = chunk.reshape(len(chunk), -1)
-                    label = chunk[:, self._places[self.label]] if self.label and label is None else label
-                    texts = [Names.of(chunk[:, self._places[name]]) for name in selection.texts]
-                    if not self._options.fills:
-                        refuse_gaps(selection.texts, texts, where)
-                    values = self._numbers(chunk, numbers, where)
-                names = None if id is None else [v if isinstance(v, str) else value_name(v) for v in id.tolist()]
-                yield Block(values, texts, None if label is None else Names.of(label), names, where)
-
-    def _numbers(self, chunk: np.ndarray, columns: np.ndarray, where: Callable[[int], str]) -> np.ndarray:
-        values = chunk if np.array_equal(columns, np.arange(chunk.shape[1])) else chunk[:, columns]
-        values = values.astype(np.result_type(values.dtype, np.float32), copy=False)
-        if (bad := unusable(values)) is None:
-            return values
-        if not self._options.fills:
-            row, place = divmod(int(bad.argmax()), len(columns))
-            refuse_cell(
-                where(row),
-                str((self._samples.columns or range(chunk.shape[1]))[columns[place]]),
-                number_problem(values[row, place]),
-            )
-        return np.where(bad, np.nan, values)
+                    values = np.empty((len(chunk), 0))
+                yield Block(values, texts, labels, ids, where)
 
     def _chunks(self, rows: int) -> Iterator[np.ndarray]:
         for chunk in self._samples.chunks(rows):
@@ -233,3 +207,7 @@ class ArrayFile(DataFile):
                 )
             highest = max(highest, float(chunk.max()))
         return 1 if highest <= 1.01 else white_for(highest)
+
+
+def _as_ids(values: np.ndarray) -> list[str]:
+    return [value if isinstance(value, str) else value_name(value) for value in values.tolist()]

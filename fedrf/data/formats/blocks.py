@@ -1,73 +1,126 @@
-"""What the reader of every format hands on."""
+"""What the reader of every format hands on. It judges no cell: that is the work of ``data/stream.py``."""
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from types import MappingProxyType
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import pyarrow as pa
 
-from fedrf.data.formats.cells import class_name, value_name
+from fedrf.data.formats.cells import parse_numbers, value_name
 from fedrf.data.options import MAX_COLUMNS, ReadOptions
 from fedrf.errors import InputError, listing, quote
 
 LABEL_NAMES = ("label", "labels", "class", "target", "y")
 NO_CLIENT = "If it is no client, move it away or choose the others with --clients."
-_LARGEST = float(np.finfo(np.float32).max)
+_NONE: Mapping[Any, Any] = MappingProxyType({})
 
 
 class Names(NamedTuple):
-    """A column of names: the distinct ones, and each row's place among them. The empty name is a missing value."""
+    """A column of names. The empty name is a missing value.
+
+    Attributes:
+        distinct: The names that occur.
+        codes: Each row's place among them.
+        written: The distinct cells of text as the file has them, before "3.0" became "3".
+    """
 
     distinct: list[str]
     codes: np.ndarray
+    written: Sequence[str] = ()
 
     @classmethod
-    def of(cls, values: pa.Array | np.ndarray) -> "Names":
+    def of(cls, values: pa.Array | np.ndarray, *, verbatim: bool = False) -> "Names":
+        """With ``verbatim``, text stays as it is written, since it may be a list of names."""
         if isinstance(values, np.ndarray):
             found, codes = np.unique(values, return_inverse=True)
         else:
             coded = values.dictionary_encode(null_encoding="encode")
             found, codes = coded.dictionary.to_pylist(), coded.indices.to_numpy()
-        places: dict[str, int] = {}
-        merged = np.array([places.setdefault(value_name(value), len(places)) for value in found], dtype=np.int64)
-        return cls(list(places), merged[codes])
+        written = [] if verbatim else [value for value in found if isinstance(value, str)]
+        names = [str(value) if verbatim and isinstance(value, str) else value_name(value) for value in found]
+        return cls(names, codes, written).renamed({})
 
-    def as_classes(self) -> "Names":
+    def renamed(self, new_names: Mapping[str, str]) -> "Names":
+        """Names that become equal are merged."""
         places: dict[str, int] = {}
-        merged = np.array([places.setdefault(class_name(name), len(places)) for name in self.distinct], dtype=np.int64)
-        return Names(list(places), merged[self.codes])
+        merged = [places.setdefault(new_names.get(name, name), len(places)) for name in self.distinct]
+        return Names(list(places), np.array(merged, dtype=np.int64)[self.codes], self.written)
 
-    def look_up(self, numbers: dict[str, int], default: int) -> np.ndarray:
+    def part(self, rows: slice) -> "Names":
+        used, codes = np.unique(self.codes[rows], return_inverse=True)
+        return Names([self.distinct[code] for code in used], codes)
+
+    def look_up(self, numbers: Mapping[str, int], default: int) -> np.ndarray:
         return np.array([numbers.get(name, default) for name in self.distinct], dtype=np.int64)[self.codes]
+
+    def counts(self) -> dict[str, int]:
+        return dict(zip(self.distinct, np.bincount(self.codes, minlength=len(self.distinct)).tolist(), strict=True))
 
     def first(self, name: str) -> int:
         return int(np.argmax(self.codes == self.distinct.index(name)))
+
+
+class Numbers(NamedTuple):
+    """Named columns of numbers. As labels, they are a regression's one, or one for each of several labels.
+
+    Attributes:
+        values: ``(n, len(names))``, with NaN for a cell that is no number.
+        cells: For each column that the file has as text, by its place, those cells.
+    """
+
+    names: Sequence[str]
+    values: np.ndarray
+    cells: Mapping[int, pa.Array] = _NONE
+
+    @classmethod
+    def of(cls, names: Sequence[str], values: np.ndarray) -> "Numbers":
+        """From an array of numbers or of text."""
+        values = values.reshape(len(values), -1)
+        if values.dtype.kind in "biuf":
+            return cls(names, values.astype(np.float64))
+        cells = [pa.array(map(value_name, column), pa.string()) for column in values.T]
+        return cls(names, np.column_stack([parse_numbers(each, "point") for each in cells]), dict(enumerate(cells)))
+
+    def only(self, wanted: Collection[str]) -> "Numbers":
+        kept = [place for place, name in enumerate(self.names) if name in wanted]
+        cells = {new: self.cells[old] for new, old in enumerate(kept) if old in self.cells}
+        return Numbers([self.names[place] for place in kept], self.values[:, kept], cells)
+
+    def part(self, rows: slice) -> "Numbers":
+        return Numbers(self.names, self.values[rows], {place: each[rows] for place, each in self.cells.items()})
 
 
 class Block(NamedTuple):
     """Consecutive rows of one file.
 
     Attributes:
-        values: Numbers ``(n, columns)`` with NaN where one is to be filled in, or uint8 images ``(n, 3, S, S)``.
+        values: Numbers ``(n, columns)``, with NaN for a cell that is none. Without columns, they are the samples:
+            uint8 images ``(n, 3, S, S)``, or a tensor of a user's data set.
         texts: The columns of categories.
-        labels: None if the file has none.
+        labels: None if the file has none, or if none were asked for.
         ids: What the user calls each row, where that was asked for, and the paths of image files.
         where: Names a row of this block in an error.
+        cells: For each column of ``values`` that the file has as text, by its place, those cells.
     """
 
-    values: np.ndarray
+    values: Any
     texts: list[Names]
-    labels: Names | None
+    labels: Names | Numbers | None
     ids: list[str] | None
     where: Callable[[int], str]
+    cells: Mapping[int, pa.Array] = _NONE
 
 
 class Selection(NamedTuple):
-    """What to read: columns by name and in this order, or images at this size. ``decode`` off skips the pixels.
+    """What to read: columns by name and in this order, or images at this size.
 
-    With ``several_labels``, a matrix of 0 and 1 gives each row the numbers of its labels, such as "0;3".
+    Attributes:
+        decode: Whether to read the pixels of images.
+        task: What the labels are, as in ``Config``; "" leaves them unread.
     """
 
     numbers: Sequence[str] = ()
@@ -75,42 +128,73 @@ class Selection(NamedTuple):
     image_size: int = 0
     id: str = ""
     decode: bool = True
-    several_labels: bool = False
+    task: str = "classification"
 
 
 class DataFile(ABC):
-    """One opened file, or a folder of image files.
+    """One opened file, a folder of image files, or a user's data set.
 
     Attributes:
-        columns: Its columns, less the label and those ignored; None if it holds images.
+        columns: Its columns, less the label and those ignored; None if it holds images or other whole samples.
+        by_place: Whether its columns have no names of their own, so that one too many may have shifted them all.
         label: The name of its label column, or "" without one.
+        label_columns: Those that it has of several labels, which ``--label a,b,c`` names.
+        numbers_classes: Whether its classes are the numbers of the model's outputs, and not names.
+        value_names: For each column that holds codes, the names that the file gives them.
         ignored: The names in ``--ignore`` that it has.
         unused: Whatever else it has that is not read, such as a row index.
         others: The columns or arrays that ``--label`` could name.
         remarks: How it was understood, in a few words each, where that is not plain.
         notes: Warnings about it.
         image_paths: The image files that it stands for, if it does. Its rows are then named by their paths.
+        gap_advice: What to do about a missing value.
     """
 
-    path: Path
+    path: Path | str
     columns: list[str] | None
     label: str
     ignored: set[str]
+    by_place = False
+    label_columns: Sequence[str] = ()
+    numbers_classes = False
+    value_names: Mapping[str, Mapping[str, str]] = _NONE
     unused: Sequence[str] = ()
     others: Sequence[str] = ()
     remarks: Sequence[str] = ()
     notes: Sequence[str] = ()
     image_paths: Sequence[Path] = ()
+    gap_advice = "Fill it in, or pass --missing mean"
 
     def text_columns(self) -> set[str]:
         """The columns whose first rows do not look like numbers."""
         return set()
 
+    def add_constants(self, constants: Mapping[str, str]) -> None:
+        """Take in the columns that the names of its folders hold, such as year=2024."""
+        self.notes = [
+            *self.notes,
+            f"{self.path}: it is no table, so the column {listing(constants)} in its folders' names is not read.",
+        ]
+
+    def names_of_codes(self, column: str, known: Collection[str]) -> Mapping[str, str]:
+        """The names of a column's codes, unless the classes or categories ``known`` are those codes themselves."""
+        names = self.value_names.get(column, _NONE)
+        if names and not any(name in known for name in names.values()) and any(code in known for code in names):
+            return _NONE
+        return names
+
+    def missing_labels(self, wanted: str) -> str:
+        """Why it has no labels, as the end of a sentence, and the way out. ``wanted`` is the flag."""
+        others = self.others if len(self.others) <= 40 else [*self.others[:3], "…", *self.others[-3:]]
+        held = f" It has {listing(others, 40)}." if others else ""
+        names = quote(wanted) if wanted else listing(LABEL_NAMES)
+        return f"has no column or array named {names}.{held} Name it with --label. {NO_CLIENT}"
+
     @abstractmethod
     def blocks(self, selection: Selection) -> Iterator[Block]: ...
 
 
-def find_label(path: Path, names: Sequence[str], options: ReadOptions) -> str:
+def find_label(path: Path | str, names: Sequence[str], options: ReadOptions) -> str:
     """The name that holds the labels, or "" if none does."""
     if options.label:
         return options.label if options.label in names else ""
@@ -119,6 +203,12 @@ def find_label(path: Path, names: Sequence[str], options: ReadOptions) -> str:
     if len(found) > 1:
         raise InputError(f"{path}: any of {listing(found)} could hold the labels. Name one with --label.")
     return found[0] if found else ""
+
+
+def several_labels(options: ReadOptions) -> list[str]:
+    """The names in ``--label a,b,c``, less those ignored; empty if the flag has one name."""
+    names = re.split(r"\s*,\s*", options.label) if "," in options.label else []
+    return [name for name in dict.fromkeys(names) if name not in options.ignore]
 
 
 def are_sparse(columns: Iterable[str] | None) -> bool:
@@ -131,24 +221,5 @@ def check_width(path: Path | str, width: int) -> None:
         raise InputError(f"{path} has {width:,} columns, and the limit is {MAX_COLUMNS:,}.")
 
 
-def unusable(values: np.ndarray) -> np.ndarray | None:
-    """Where numbers are NaN, infinite or beyond float32; None if they are nowhere."""
-    if not values.size or (values.min() >= -_LARGEST and values.max() <= _LARGEST):
-        return None
-    return ~(np.abs(values) <= _LARGEST)
-
-
-def refuse_cell(place: str, column: str, problem: str, way_out: str = "Fill it in, or pass --missing mean") -> NoReturn:
+def refuse_cell(place: str, column: str, problem: str, way_out: str) -> NoReturn:
     raise InputError(f"{place}, column {quote(column)}: {problem}. {way_out}.")
-
-
-def refuse_gaps(columns: Sequence[str], texts: Sequence[Names], where: Callable[[int], str]) -> None:
-    for column, names in zip(columns, texts, strict=True):
-        if "" in names.distinct:
-            refuse_cell(where(names.first("")), column, "the value is missing")
-
-
-def number_problem(value: float | None) -> str:
-    if value is None or np.isnan(value):
-        return "the value is missing" + ("" if value is None else " (NaN)")
-    return f"{value} is not finite" if np.isinf(value) else f"{value} is too large for float32"

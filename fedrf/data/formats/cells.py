@@ -49,10 +49,11 @@ def looks_numeric(cell: str) -> bool:
 
 
 def says_something(cell: str) -> bool:
-    """Whether a cell that is no number still tells of a value, as a code (V57) or a bound (>=90, <LOD) does."""
+    """Whether a cell that is no number still tells of a value, as a code (V57), a bound (<LOD) or an answer does."""
     cell = cell.strip()
-    # A spreadsheet's errors, such as #DIV/0!, tell nothing.
-    return not is_missing(cell) and re.search(r"\d|^[<>≤≥]", cell) is not None and not re.fullmatch("#.*[!?]", cell)
+    if is_missing(cell) or re.fullmatch("#.*[!?]", cell):  # A spreadsheet's errors, such as #DIV/0!, tell nothing.
+        return False
+    return cell.lower() in ("yes", "no") or re.search(r"\d|^[<>≤≥]", cell) is not None
 
 
 def mostly_numbers(cells: Iterable[str]) -> bool | None:
@@ -64,15 +65,10 @@ def mostly_numbers(cells: Iterable[str]) -> bool | None:
     return 2 * sum(votes) >= len(votes) if votes else None
 
 
-def decimal_mark(cells: pa.Array) -> tuple[str, str | None]:
-    """The decimal mark that most of these cells prove ("auto" if none does), and a cell that reads both ways."""
-    cells = pc.utf8_trim_whitespace(cells)
-    point, comma = (pc.match_substring_regex(cells, _PATTERNS[mark]) for mark in ("point", "comma"))
-    points, commas = (pc.sum(only).as_py() or 0 for only in (pc.and_not(point, comma), pc.and_not(comma, point)))
-    if points or commas:
-        return "point" if points >= commas else "comma", None
-    both = cells.filter(pc.and_(point, pc.match_substring_regex(cells, "[.,]")))
-    return "auto", both[0].as_py() if len(both) else None
+def readable_with(cells: pa.Array, decimal: str) -> np.ndarray:
+    """Which cells are numbers under this decimal mark."""
+    matches = pc.match_substring_regex(pc.utf8_trim_whitespace(cells), _PATTERNS[decimal])
+    return matches.fill_null(False).to_numpy(zero_copy_only=False)
 
 
 def parse_numbers(cells: pa.Array, decimal: str) -> np.ndarray:
@@ -115,6 +111,12 @@ def class_name(name: str) -> str:
     if number.is_integer():
         return str(int(number))
     return np.format_float_positional(np.float32(number) if float(np.float32(number)) == number else number)
+
+
+def class_key(name: str) -> str:
+    """What two names of one class have in common. As among the columns, true is 1 and false is 0."""
+    name = class_name(value_name(name))
+    return {"True": "1", "False": "0"}.get(name, name)
 
 
 def natural(name: str) -> tuple[float, list[str], str]:

@@ -15,10 +15,13 @@ import numpy as np
 import safetensors
 
 from fedrf.data.discovery import labels_beside
-from fedrf.data.formats.arrays import Array, ArrayFile, slices
+from fedrf.data.formats.arrays import ArrayFile
 from fedrf.data.formats.hdf5 import Hdf5File
+from fedrf.data.formats.samples import Array, slices, sparse_array
 from fedrf.data.options import ReadOptions
 from fedrf.errors import InputError, quote, reading
+
+_OF_SPARSE_MATRIX = {"format", "shape", "data", "indices", "indptr", "row", "col", "coords", "offsets", "_is_array"}
 
 
 def _npy_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
@@ -58,16 +61,28 @@ def _npy_array(origin: str, opener: Callable[[], AbstractContextManager[IO[bytes
         return Array(_npy_header(stream)[0], chunks)
 
 
+def _labels_beside(path: Path) -> dict[str, Array]:
+    if (labels := labels_beside(path)) is None:
+        return {}
+    with reading(labels, ".npy"):
+        return {"y": _npy_array(str(labels), lambda: labels.open("rb"))}
+
+
+def _no_labels_beside(path: Path) -> str:
+    return f"none are beside it. Save NAME{path.suffix} with NAME_labels.npy, or give --label a column's number."
+
+
 class NpyFile(ArrayFile):
     def arrays(self, path: Path) -> dict[str, Array]:
-        arrays = {"x": _npy_array(str(path), lambda: path.open("rb"))}
-        if labels := labels_beside(path):
-            with reading(labels, ".npy"):
-                arrays["y"] = _npy_array(str(labels), lambda: labels.open("rb"))
-        return arrays
+        return {"x": _npy_array(str(path), lambda: path.open("rb")), **_labels_beside(path)}
+
+    def missing_labels(self, wanted: str) -> str:
+        return _no_labels_beside(self.path)
 
 
 class NpzFile(ArrayFile):
+    """NumPy's archive of arrays, or SciPy's of one sparse matrix, which is read whole."""
+
     def arrays(self, path: Path) -> dict[str, Array]:
         @contextmanager
         def member(name: str) -> Iterator[IO[bytes]]:
@@ -76,7 +91,17 @@ class NpzFile(ArrayFile):
 
         with zipfile.ZipFile(path) as archive:
             names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
-        return {name: _npy_array(f"{path}, array {quote(name)},", partial(member, f"{name}.npy")) for name in names}
+        arrays = {name: _npy_array(f"{path}, array {quote(name)},", partial(member, f"{name}.npy")) for name in names}
+        self._is_sparse = {"format", "shape", "data"} <= arrays.keys() and arrays["shape"].shape == (2,)
+        if not self._is_sparse:
+            return arrays
+        import scipy.sparse
+
+        others = {name: array for name, array in arrays.items() if name not in _OF_SPARSE_MATRIX}
+        return {"x": sparse_array(scipy.sparse.load_npz(path)), **_labels_beside(path), **others}
+
+    def missing_labels(self, wanted: str) -> str:
+        return _no_labels_beside(self.path) if self._is_sparse else super().missing_labels(wanted)
 
 
 def _as_numpy(tensor: Any) -> np.ndarray:
@@ -143,9 +168,9 @@ class MatFile(ArrayFile):
         import scipy.sparse
 
         def chunks(name: str, rows: int) -> Iterator[np.ndarray]:
-            array = scipy.io.loadmat(path, variable_names=[name])[name]
+            array = scipy.io.loadmat(str(path), variable_names=[name])[name]
             if scipy.sparse.issparse(array):
-                yield from (part.toarray() for part in slices(array.tocsr(), array.shape[0], rows))
+                yield from sparse_array(array).chunks(rows)
                 return
             if array.dtype == object:
                 array = np.array([cell.item() if cell.size else "" for cell in array.ravel()]).reshape(array.shape)

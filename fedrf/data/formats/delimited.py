@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 _HEAD_LINES = 2000
 _HEAD_CHARACTERS = 1 << 20
-_LONGEST_LINE = 8 << 20
+LONGEST_LINE = 8 << 20
 _VERY_WIDE = 10_000  # pyarrow's reader takes 10 kB for each column, so wider tables go through Python's.
 
 
@@ -53,13 +53,15 @@ class DelimitedFile(TableFile):
         self.path, self._encoding = path, options.encoding
         lines = self._first_lines()
         self._longest = max(map(len, lines), default=0)
-        csv.field_size_limit(max(csv.field_size_limit(), 16 * _LONGEST_LINE))
+        csv.field_size_limit(max(csv.field_size_limit(), 16 * LONGEST_LINE))
         with reading(path, "a table"):
             table = self._split(lines, options)
         if not table.whole_rows:
             raise InputError(f"{path} has no rows.")
         self._spaced, self._width = table.delimiter == layout.SPACES, table.width
         self.delimiter = "\t" if self._spaced else table.delimiter
+        if self.delimiter == ";":  # There, a point groups thousands as often as not.
+            self.lone_point = "unknown"
         if self._width > 2 * MAX_COLUMNS:  # No label or --ignore will bring it within the limit.
             check_width(path, self._width)
         above, header = layout.find_header(path, table, options.header)
@@ -71,13 +73,19 @@ class DelimitedFile(TableFile):
             used = {place for cells in self._head for place, cell in enumerate(cells) if cell.strip()}
             # A delimiter after each row makes no column.
             names = [str(place) * (place in used or place < self._width - 1) for place in range(self._width)]
-            self.remarks = ["no header"]
+            self.remarks, self.by_place = ["no header"], True
         else:
             names = [tidy(cell) for cell in header]
-            names[0] = names[0] or "Unnamed: 0" * any(cells[0].strip() for cells in self._head)
+            if not names[0] and any(cells[0].strip() for cells in self._head):
+                names[0] = _name_of_index(names)
         if titles := above - (header is not None):
             self.remarks = [*self.remarks, f"{titles:,} line{'s' * (titles > 1)} above the table skipped"]
         super().__init__(path, options, names)
+
+    def missing_labels(self, wanted: str) -> str:
+        if self.by_place:
+            return f"has no header. Give --label a column's number, from 0 to {(self.others or '0')[-1]}."
+        return super().missing_labels(wanted)
 
     def _open(self) -> TextIO:
         return open_text(self.path, self._encoding)
@@ -91,12 +99,12 @@ class DelimitedFile(TableFile):
             yield text
 
     def _within_limit(self, line: str) -> str:
-        if len(line) >= _LONGEST_LINE:
+        if len(line) >= LONGEST_LINE:
             raise InputError(f"{self.path} is over the limit of 8 MiB for a line.")
         return line.removeprefix("\ufeff")
 
     def _rows(self, text: TextIO, *, strict: bool = False) -> "Reader":
-        lines = map(self._within_limit, islice(iter(lambda: text.readline(_LONGEST_LINE), ""), self._header_line, None))
+        lines = map(self._within_limit, islice(iter(lambda: text.readline(LONGEST_LINE), ""), self._header_line, None))
         return csv.reader(map(layout.tabbed, lines) if self._spaced else lines, delimiter=self.delimiter, strict=strict)
 
     def _first_lines(self) -> list[str]:
@@ -104,9 +112,9 @@ class DelimitedFile(TableFile):
         characters = 0
         with self._text() as text:
             while len(lines) < _HEAD_LINES and (characters < _HEAD_CHARACTERS or len(lines) < 12):
-                if not (line := text.readline(_LONGEST_LINE)):
+                if not (line := text.readline(LONGEST_LINE)):
                     break
-                if len(line) == _LONGEST_LINE:
+                if len(line) == LONGEST_LINE:
                     raise InputError(f"{self.path}, line {len(lines) + 1}: over the limit of 8 MiB for a line.")
                 if "\0" in line:
                     raise UnicodeError
@@ -176,15 +184,15 @@ class DelimitedFile(TableFile):
         # A quote opens a cell only at its start. Elsewhere it is a mark, as in 15".
         inside = f"[^{self.delimiter}\n]"
         closed = re.compile(f'(?:[^"]++|(?<={inside})"|"[^"]*+(?:""[^"]*+)*+")*+')
-        while piece := text.read(size) + text.readline(_LONGEST_LINE):
-            if len(piece) >= _LONGEST_LINE:
+        while piece := text.read(size) + text.readline(LONGEST_LINE):
+            if len(piece) >= LONGEST_LINE:
                 self._within_limit(max(piece.split("\n"), key=len))
             piece = piece.removeprefix("\ufeff")
             if self._spaced:
                 piece = "".join(map(layout.tabbed, piece.split("\n")))
             whole = 0
             while not self._spaced and (match := closed.match(piece, whole)) and (whole := match.end()) < len(piece):
-                if len(piece) - whole > _LONGEST_LINE or not (more := text.read(1 << 16) + text.readline(size)):
+                if len(piece) - whole > LONGEST_LINE or not (more := text.read(1 << 16) + text.readline(size)):
                     break
                 piece += more
             yield piece.encode() + b"\n"
@@ -240,3 +248,9 @@ class DelimitedFile(TableFile):
 
 def _has_line_breaks(table: pa.Table) -> bool:
     return any(pc.any(pc.match_substring(column, "\n")).as_py() for column in table.columns)
+
+
+def _name_of_index(names: Sequence[str]) -> str:
+    """What pandas would call a first column without a name. An index that it saved earlier has that name already."""
+    candidates = ("Unnamed: 0", *(f"Unnamed: 0.{number}" for number in range(1, len(names))))
+    return next(name for name in candidates if name not in names)

@@ -11,6 +11,8 @@ from fedrf.errors import InputError, listing, optional, reading
 
 
 class ExcelFile(DelimitedFile):
+    lone_point = "decimal"  # A cell that holds a number is written with one here, whatever the sheet shows.
+
     def __init__(self, path: Path, options: ReadOptions) -> None:
         calamine = optional("python_calamine", path)
         with reading(path, "a spreadsheet"), calamine.CalamineWorkbook.from_path(str(path)) as book:

@@ -3,17 +3,21 @@
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
 
-from fedrf.data.formats.blocks import Block, Names, Selection, check_width
-from fedrf.data.formats.cells import tidy
-from fedrf.data.formats.tables import TableFile
+from fedrf.data.formats.blocks import Block, Selection, check_width
+from fedrf.data.formats.cells import tidy, value_name
+from fedrf.data.formats.tables import TableFile, label_of_table
 from fedrf.data.options import BLOCK_BYTES, MAX_COLUMNS, ReadOptions
 from fedrf.errors import InputError, listing, quote, reading
+
+_IMAGES_PER_BATCH = 64
+_TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
 
 def _is_list(kind: pa.DataType) -> bool:
@@ -38,6 +42,23 @@ def _nesting(column: pa.Array) -> list[int]:
     return [max(1, pc.list_value_length(inner).sum().as_py() or 0), *_nesting(inner.flatten())]
 
 
+def _class_names(feature: Any) -> dict[str, str]:
+    """The names of a column's codes, from Hugging Face's description of it. To that library, -1 is no label."""
+    if isinstance(feature, list) and len(feature) == 1:
+        return _class_names(feature[0])
+    if not isinstance(feature, dict):
+        return {}
+    if not isinstance(feature.get("names"), list):
+        return _class_names(feature.get("feature"))
+    return {str(code): value_name(name) for code, name in enumerate(feature["names"])} | {"-1": ""}
+
+
+def _value_names(schema: pa.Schema) -> dict[str, dict[str, str]]:
+    about = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    features = about.get("info", {}).get("features") or {}
+    return {tidy(column): names for column, feature in features.items() if (names := _class_names(feature))}
+
+
 class ParquetFile(TableFile):
     """A file at ``path``, or its ``content`` in memory."""
 
@@ -49,13 +70,16 @@ class ParquetFile(TableFile):
         self._sources: list[tuple[str, int | None]] = []
         self._lengths: dict[str, list[int]] = {}
         with reading(path, self.kind):
-            self._schema = schema = self._read_schema()
+            schema = self._read_schema()
             if len(set(schema.names)) < len(schema):
                 raise InputError(f"{path} has two columns of one name.")
             index = {name for name in (schema.pandas_metadata or {}).get("index_columns", []) if type(name) is str}
             used = [field for field in schema if field.name not in options.ignore]
             self._images = [field.name for field in used if _is_image(field.type)]
-            lists = [field.name for field in used if _is_list(field.type) and not self._images]
+            self.value_names = _value_names(schema)
+            label = label_of_table(path, schema.names, options)
+            self._label_list = label if label and _is_list(schema.field(label).type) else ""
+            lists = [field.name for field in used if _is_list(field.type) and field.name != label and not self._images]
             first = next(self._read(1, lists), None) if lists else None
             for name in schema.names:
                 if first is not None and name in lists:
@@ -67,9 +91,15 @@ class ParquetFile(TableFile):
                 else:
                     self._sources.append((name, None))
                     names.append(tidy(name))
-        super().__init__(path, options, names, index)
         if len(self._images) > 1:
             raise InputError(f"{path}: any of {listing(self._images)} could hold the images. --ignore the others.")
+        super().__init__(path, options, names, index)
+        durations = [field.name for field in used if pa.types.is_duration(field.type)]
+        if durations and not self._images:
+            self.notes = [*self.notes, f"{path}: the durations in {listing(durations)} are read as seconds."]
+
+    def _assign_roles(self) -> None:
+        super()._assign_roles()
         if self._images:
             self.unused = [*self.unused, *(name for name in self.columns or () if name not in self._images)]
             self.columns, self.others = None, self.unused
@@ -92,7 +122,7 @@ class ParquetFile(TableFile):
         names = list(dict.fromkeys(name for name, _ in sources))
         fitting = BLOCK_BYTES // (8 * len(places) or 1)
         # Each column of each batch costs some Python, so a wide table gets larger blocks.
-        size = min(65536, max(fitting, min(2048, 4 * fitting)))
+        size = _IMAGES_PER_BATCH if self._images else min(65536, max(fitting, min(2048, 4 * fitting)))
         start = 0
         with reading(self.path, self.kind):
             for batch in self._read(size, names):
@@ -101,6 +131,13 @@ class ParquetFile(TableFile):
                 start += len(batch)
 
     def _plain(self, name: str, column: pa.Array, start: int) -> list[pa.Array]:
+        if name in self._images:  # It is read only to count the rows.
+            return [column.is_valid()]
+        if name == self._label_list:
+            lists = _stored(column).to_pylist()
+            return [pa.array([None if each is None else json.dumps(each) for each in lists], pa.string())]
+        if getattr(column.type, "extension_name", "") == "pandas.period":
+            column = pa.array(column.to_pandas().astype(str), pa.string())  # Its numbers count days, months or years.
         width, column = 1, _stored(column)
         for length in self._lengths.get(name, ()):
             odd = pc.index(pc.not_equal(pc.list_value_length(column).fill_null(0), length), True).as_py()
@@ -113,7 +150,10 @@ class ParquetFile(TableFile):
         kind = column.type
         if pa.types.is_nested(kind):
             raise InputError(f"{self.path}, column {quote(name)}: {kind} is neither number nor text. Pass --ignore.")
-        if pa.types.is_float16(kind) or pa.types.is_decimal(kind):
+        if pa.types.is_duration(kind):
+            ticks = column.cast(pa.int64()).cast(pa.float64(), safe=False)
+            column = pc.divide(ticks, float(_TICKS_PER_SECOND[kind.unit]))
+        elif pa.types.is_float16(kind) or pa.types.is_decimal(kind):
             column = column.cast(pa.float64())
         elif not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)):
             with reading(f"{self.path}, column {quote(name)},", "text"):
@@ -126,34 +166,23 @@ class ParquetFile(TableFile):
         return set() if self._images else super().text_columns()
 
     def blocks(self, selection: Selection) -> Iterator[Block]:
+        if self._label_list and selection.task not in ("", "multilabel"):
+            raise InputError(f"{self.path}: {quote(self.label)} holds lists of labels. Pass --task multilabel.")
         return self._image_blocks(selection) if self._images else super().blocks(selection)
 
     def _image_blocks(self, selection: Selection) -> Iterator[Block]:
+        """The table's labels and ids, beside its images."""
         from fedrf.data.images import read_images  # torchvision takes seconds to import.
 
-        self._check_id(selection)
-        label, id = (self._sources[self._places[name]][0] if name else "" for name in (self.label, selection.id))
-        start = 0
+        (name,) = self._images
         with reading(self.path, self.kind):
-            about = json.loads((self._schema.metadata or {}).get(b"huggingface", "{}"))
-            classes = about.get("info", {}).get("features", {}).get(label, {}).get("names", [])
-            for batch in self._read(64, list(dict.fromkeys(filter(None, [*self._images, label, id])))):
-
-                def where(row: int, start: int = start) -> str:
-                    return self.where(start + row)
-
-                values = np.empty((len(batch), 0))
+            batches = self._read(_IMAGES_PER_BATCH, [name])
+            for block in super().blocks(selection):
                 if selection.decode:
-                    cells = [cell or {} for cell in batch[self._images[0]].to_pylist()]
+                    cells = [cell or {} for cell in next(batches)[name].to_pylist()]
                     files = [cell.get("bytes") or self.path.parent / (cell.get("path") or "") for cell in cells]
-                    values = read_images(files, selection.image_size, where)
-                labels = Names.of(self._plain(label, batch[label], start)[0]) if label else None
-                if labels and classes:
-                    named = {str(number): name for number, name in enumerate(classes)} | {"-1": ""}
-                    labels = Names.of(np.array([named.get(name, name) for name in labels.distinct])[labels.codes])
-                ids = batch[id].cast(pa.string()).fill_null("").to_pylist() if id else None
-                yield Block(values, [], labels, ids, where)
-                start += len(batch)
+                    block = block._replace(values=read_images(files, selection.image_size, block.where))
+                yield block
 
 
 class ArrowFile(ParquetFile):

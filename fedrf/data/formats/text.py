@@ -10,16 +10,16 @@ import numpy as np
 import pyarrow as pa
 
 from fedrf.data.formats import IMAGE_SUFFIXES
-from fedrf.data.formats.blocks import Block, DataFile, Names, Selection, check_width, refuse_cell, unusable
-from fedrf.data.formats.cells import tidy
+from fedrf.data.formats.blocks import Block, DataFile, Names, Numbers, Selection, check_width
+from fedrf.data.formats.cells import tidy, value_name
 from fedrf.data.formats.delimited import DelimitedFile, open_text, reading_text
 from fedrf.data.formats.tables import TableFile
 from fedrf.data.options import BLOCK_BYTES, ReadOptions
 from fedrf.errors import InputError, optional, quote, reading
 
 _LISTED_IMAGE = re.compile(rf"(.+(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))}))(?:[\s,]+(\S+))?", re.IGNORECASE)
-_LIBSVM_ROW = re.compile(r"[-+\d.eE]+(\s+(qid|\d+):[-+\d.eE]+)+\s*(#.*)?")
-_DATE_ATTRIBUTE = re.compile(r"""^(\s*@attribute\s+(?:'.*?'|".*?"|\S+)\s+)date\b.*""", re.IGNORECASE | re.MULTILINE)
+_LIBSVM_ROW = re.compile(r"[-+\d.,eE]+(\s+(qid|\d+):[-+\d.eE]+)+\s*(#.*)?")
+_ATTRIBUTE = r"""(?im)^(\s*@attribute\s+(?:'.*?'|".*?"|\S+)\s+)"""
 
 
 def any_text(path: Path, options: ReadOptions) -> DataFile:
@@ -60,12 +60,15 @@ class ArffFile(TableFile):
     def __init__(self, path: Path, options: ReadOptions) -> None:
         arff = optional("arff", path)
         with reading_text(path, options.encoding), open_text(path, options.encoding) as text:
-            # The library knows no dates, and takes only a space after a keyword.
-            content = _DATE_ATTRIBUTE.sub(r"\1string", text.read().removeprefix("\ufeff"))
-            content = re.sub(r"(?m)^[ \t]*(@\w+)\t", r"\1 ", content)
+            content = text.read().removeprefix("\ufeff")
+        # The library knows no dates, and takes only a space after a keyword. It also cuts the fractions off an
+        # attribute of the type integer, which to Weka is any number.
+        content = re.sub(_ATTRIBUTE + r"date\b.*", r"\1string", content)
+        content = re.sub(_ATTRIBUTE + r"integer\b.*", r"\1numeric", content)
+        content = re.sub(r"(?m)^[ \t]*(@\w+)\t", r"\1 ", content)
         with reading(path, "ARFF"):
             table = arff.loads(content)
-        kinds = [kind in ("NUMERIC", "REAL", "INTEGER") for _, kind in table["attributes"]]
+        kinds = [kind in ("NUMERIC", "REAL") for _, kind in table["attributes"]]
         self._columns = [
             pa.array([row[place] for row in table["data"]], pa.float64() if is_number else pa.string())
             for place, is_number in enumerate(kinds)
@@ -87,7 +90,12 @@ class LibsvmFile(DataFile):
             content = text.read().removeprefix("\ufeff").encode()
         with reading(path, "libsvm"):
             # Left to itself, scikit-learn would count from 0 in one client's file and from 1 in another's.
-            self._x, self._y = load_svmlight_file(io.BytesIO(content), zero_based=True)
+            self._x, labels = load_svmlight_file(io.BytesIO(content), zero_based=True, multilabel=True)
+        self._has_several = any(len(each) > 1 for each in labels)
+        if self._has_several:
+            self._y = np.array([f"[{', '.join(map(value_name, each))}]" for each in labels])
+        else:
+            self._y = np.array([each[0] if each else np.nan for each in labels])
         first = int(0 not in self._x.indices)
         check_width(path, self._x.shape[1] - first)
         names = [f"{place}:" for place in range(first, self._x.shape[1])]
@@ -97,16 +105,20 @@ class LibsvmFile(DataFile):
     def blocks(self, selection: Selection) -> Iterator[Block]:
         if selection.id or selection.texts:
             raise InputError(f"{self.path} holds only numbers. Leave out --id and --categorical.")
+        if self._has_several and selection.task not in ("", "multilabel"):
+            raise InputError(f"{self.path} has several labels in a row. Pass --task multilabel.")
         places = [int(name[:-1]) for name in selection.numbers]
-        self._x.resize(len(self._y), max(self._x.shape[1], max(places) + 1))
-        rows = max(1, BLOCK_BYTES // (8 * len(places)))
+        self._x.resize(len(self._y), max(self._x.shape[1], max(places, default=0) + 1))
+        rows = max(1, BLOCK_BYTES // (8 * len(places) or 1))
         for start in range(0, len(self._y), rows):
 
             def where(row: int, start: int = start) -> str:
                 return f"{self.path}, row {start + row}"
 
-            values = self._x[start : start + rows][:, places].toarray()
-            if (bad := unusable(values)) is not None:
-                row, place = np.argwhere(bad)[0]
-                refuse_cell(where(row), selection.numbers[place], f"{values[row, place]} is no float32", "Mend it")
-            yield Block(values, [], Names.of(self._y[start : start + rows]), None, where)
+            part = slice(start, start + rows)
+            labels: Names | Numbers | None = None
+            if selection.task == "regression":
+                labels = Numbers.of([self.label], self._y[part])
+            elif selection.task:
+                labels = Names.of(self._y[part])
+            yield Block(self._x[part][:, places].toarray(), [], labels, None, where)

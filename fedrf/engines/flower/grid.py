@@ -10,7 +10,7 @@ from flwr.supercore.inflatable.inflatable_utils import ObjectPushError
 
 from fedrf.engines.flower.envelope import unwrap, wrap
 from fedrf.errors import InputError, MissingClients, listing, quote
-from fedrf.run.coordinator import Engine
+from fedrf.run.engine import Engine
 
 POLL_SECONDS = 0.5  # Grid.send_and_receive polls every 3 s, and cannot ask a node that comes back meanwhile.
 

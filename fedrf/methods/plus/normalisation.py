@@ -12,13 +12,12 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim.swa_utils import update_bn
 
 import fedrf_kernels as fk
 from fedrf.adaptation.class_mix import sampling_error, unexplained
 from fedrf.federation.messages import Sketches
-from fedrf.model.network import Model
+from fedrf.model.network import BATCH_NORMS, Model
 from fedrf.model.scaling import Scaler, moments_of
 
 SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)
@@ -36,7 +35,7 @@ def restandardise(model: Model, sample: Sequence[Tensor], sources: Sketches, ran
     """Move the scaler's and the batch norms' statistics part of the way from the sources' to the sample's."""
     statistics = [model.scaler.mean] if isinstance(model.scaler, Scaler) else []
     for module in model.extractor.modules():
-        if isinstance(module, _BatchNorm) and module.running_mean is not None and module.running_var is not None:
+        if isinstance(module, BATCH_NORMS) and module.running_mean is not None and module.running_var is not None:
             statistics += [module.running_mean, module.running_var] * module.track_running_stats
     batches = [x for x in sample if len(x) > 1]
     if not statistics or not batches:

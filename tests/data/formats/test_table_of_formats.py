@@ -22,11 +22,11 @@ class JsonLines(tables.TableFile):
 
 def test_a_new_format_is_one_reader_and_one_line(tmp_path, monkeypatch):
     patients().to_csv(tmp_path / "a.csv", index=False)
-    patients().to_json(tmp_path / "b.2024.JSONL", orient="records", lines=True)
-    with pytest.raises(InputError, match="not of a kind that fedrf reads"):
-        read(tmp_path / "b.2024.JSONL")
+    patients().to_json(tmp_path / "b.2024.ROWS", orient="records", lines=True)
+    with pytest.raises(InputError, match="not of a known kind"):
+        read(tmp_path / "b.2024.ROWS")
     monkeypatch.setattr(tables, "JsonLines", JsonLines, raising=False)
-    monkeypatch.setitem(formats.READERS, ".jsonl", "tables:JsonLines")
+    monkeypatch.setitem(formats.FORMATS, "rows", formats.FileFormat("Rows", [".rows"], "tables:JsonLines"))
     clients, _ = find_clients(tmp_path, target="b.2024")
     old, new = read(clients["a"]), read(clients["b.2024"])
     assert torch.equal(new.x, old.x)
