@@ -42,7 +42,7 @@ def gather(notes: Iterable[str]) -> list[str]:
     """One warning for each kind. Two are of a kind if they differ only in their subject, names and numbers."""
     kinds = defaultdict(list)
     for note in dict.fromkeys(notes):
-        words = re.findall(r"[^\W\d]+", re.sub(r'"[^"]*"', "", note.split(": ", 1)[-1]))
+        words = re.findall(r"[^\W\d]+", re.sub(r'"[^"]*"| and [\d,]+ more', "", note.split(": ", 1)[-1]))
         kinds[" ".join(words[:5])].append(note)
     return [
         " ".join(same[:3])

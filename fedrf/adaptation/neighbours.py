@@ -21,19 +21,19 @@ def propagate(probabilities: Tensor, points: Tensor) -> Tensor:
     probabilities come back as they are.
     """
     if len(probabilities) < 2:
-        return probabilities
+        return probabilities.clone()
     index, weights = _links(points, probabilities.shape[1])
     kappa = _kappa(probabilities.argmax(1), index, weights)
     strength = float(((kappa - NO_AGREEMENT) / (FULL_AGREEMENT - NO_AGREEMENT)).clamp(0, 1)) * STRENGTH
 
-    def spread(own: Tensor) -> Tensor:
+    found = torch.empty_like(probabilities)
+    for own, result in zip(probabilities.split(_CLASSES_AT_ONCE, 1), found.split(_CLASSES_AT_ONCE, 1), strict=True):
         labels = own
         for _ in range(STEPS):
             heard = torch.zeros_like(labels).index_add_(0, index[0], weights[:, None] * labels[index[1]])
             labels = own.lerp(heard, strength)
-        return labels
-
-    return F.normalize(torch.cat([spread(own) for own in probabilities.split(_CLASSES_AT_ONCE, 1)], 1), p=1)
+        result.copy_(labels)
+    return F.normalize(found, p=1, out=found)
 
 
 def agreement(scores: Tensor, points: Tensor) -> float:

@@ -51,17 +51,17 @@ class Classes(NamedTuple):
         known, shares = shares.any(0), F.normalize(shares, p=1, dim=0)
         means = torch.zeros_like(sources[0].means)
         for source, share in zip(sources, shares, strict=True):
-            means.addcmul_(source.means, share[:, None])
+            means.addcmul_(source.means, share[:, None].float())
 
-        factors, diagonal = means.new_zeros(0, width), means.new_zeros(width)
+        factors, diagonal = means.new_zeros(0, width), counts.new_zeros(width)
         for source, share, vote in zip(sources, shares, votes.tolist(), strict=True):
             # How a class's mean differs between sources is how it may differ at the target: that counts as scatter.
             between = (source.means - means).mul_((share * (not source.noise) / known.sum()).sqrt()[:, None])
-            for more in (between, (vote / source.rows) ** 0.5 * source.directions.double()):
+            for more in (between, (vote / source.rows) ** 0.5 * source.directions):
                 factors, rest = _strongest(factors, more)
                 diagonal += rest
             diagonal += vote / source.rows * source.remainder
-        return cls(means, factors, diagonal, (shares.square() * noises).sum(0), known)
+        return cls(means, factors.double(), diagonal, (shares.square() * noises).sum(0), known)
 
     def discriminant(self, shrinkage: float) -> Linear:
         """Log-likelihoods of the classes. Woodbury's identity inverts the covariance."""
@@ -69,7 +69,8 @@ class Classes(NamedTuple):
         diagonal, factors = (1 - shrinkage) * self.diagonal + shrinkage * sphere, self.factors * (1 - shrinkage) ** 0.5
         scaled = factors / diagonal
         inner = torch.eye(len(factors)) + scaled @ factors.T
-        weights = (self.means / diagonal).T.addmm_(scaled.T, torch.linalg.solve(inner, scaled @ self.means.T), alpha=-1)
+        along = torch.linalg.solve(inner, scaled).float() @ self.means.T
+        weights = (self.means / diagonal.float()).T.addmm_(scaled.T.float(), along, alpha=-1)
         # Privacy noise makes a mean longer, which would count against its class.
         return Linear(weights, (self.noise * (1 / diagonal).sum() - torch.einsum("dc,cd->c", weights, self.means)) / 2)
 
@@ -80,7 +81,7 @@ def _strongest(factors: Tensor, more: Tensor) -> tuple[Tensor, Tensor]:
     is_kept = torch.zeros(len(lengths), dtype=torch.bool)
     is_kept[lengths.argsort(descending=True, stable=True)[:_MOST_FACTORS]] = True
     parts = list(zip((factors, more), (is_kept & (lengths > 0)).split([len(factors), len(more)]), strict=True))
-    rest = [torch.einsum("r,rd,rd->d", (~kept).double(), rows, rows) for rows, kept in parts]
+    rest = [torch.einsum("r,rd,rd->d", (~kept).float(), rows, rows) for rows, kept in parts]
     return torch.cat([rows[kept] for rows, kept in parts]), rest[0] + rest[1]
 
 
@@ -97,21 +98,23 @@ def _drawn(source: VectorSums, known: Tensor) -> tuple[Tensor, Tensor]:
 
 def held_out_losses(parts: Sequence[VectorSums]) -> Tensor:
     """The mean log loss of each candidate on parts that it was not fitted to."""
-    losses: list[Tensor] = []
-    for rest, held in left_out(parts):
-        classes = Classes.pooled(rest)
-        drawn = [(source, *_drawn(source, classes.known)) for source in held[:2] if classes.known.sum() > 1]
-        drawn = [each for each in drawn if len(each[2])]
-        own = torch.empty(len(drawn), *CANDIDATES, dtype=torch.float64)
-        for place, shrinkage in enumerate(SHRINKAGES):
-            model = classes.discriminant(float(shrinkage))
-            for number, (source, x, labels) in enumerate(drawn):
-                scores, truth = model(x)[:, classes.known], classes.known.cumsum(0)[labels] - 1
-                doubt = 1 / (source.rows + 1)  # n rows cannot show an error rate below 1/n.
-                each = [F.cross_entropy(factor * scores, truth, label_smoothing=doubt) for factor in SHARPNESSES]
-                own[number, place] = torch.stack(each)
-        losses += own
-    return torch.stack(losses).mean(0) if losses else torch.zeros(CANDIDATES, dtype=torch.float64)
+    losses = torch.cat([_fold_losses(Classes.pooled(rest), held[:2]) for rest, held in left_out(parts)])
+    return losses.mean(0) if len(losses) else torch.zeros(CANDIDATES, dtype=torch.float64)
+
+
+def _fold_losses(classes: Classes, held: Sequence[VectorSums]) -> Tensor:
+    """``(sources, *CANDIDATES)``, for those of the sources that have a class in common with the others."""
+    drawn = [(source, *_drawn(source, classes.known)) for source in held if classes.known.sum() > 1]
+    drawn = [(source, x, labels) for source, x, labels in drawn if len(labels)]
+    losses = torch.empty(len(drawn), *CANDIDATES, dtype=torch.float64)
+    for place, shrinkage in enumerate(SHRINKAGES):
+        model = classes.discriminant(float(shrinkage))
+        for number, (source, x, labels) in enumerate(drawn):
+            scores, truth = model(x)[:, classes.known], classes.known.cumsum(0)[labels] - 1
+            doubt = 1 / (source.rows + 1)  # n rows cannot show an error rate below 1/n.
+            each = [F.cross_entropy(factor * scores, truth, label_smoothing=doubt) for factor in SHARPNESSES]
+            losses[number, place] = torch.stack(each)
+    return losses
 
 
 def fit(sources: Sequence[VectorSums], losses: Tensor | None, x: Tensor) -> Fit:
@@ -122,38 +125,39 @@ def fit(sources: Sequence[VectorSums], losses: Tensor | None, x: Tensor) -> Fit:
     chances = nearly_best(losses, resolution)
     shrinkage, sharpness = float(chances.sum(1) @ SHRINKAGES), float((chances.sum(0) @ SHARPNESSES.log()).exp())
     prior = F.normalize(torch.stack([source.counts for source in sources]).sum(0), p=1, dim=0).clamp(min=1e-12).log()
-    unadapted, votes = _vote(sources, shrinkage, sharpness, x)
-    before = (unadapted + prior).argmax(1)
+    before, votes = _vote(sources, shrinkage, sharpness, prior, x)
     model, step = _adapted(Classes.pooled(sources, votes).discriminant(shrinkage).times(sharpness), sources, votes, x)
     model = model._replace(bias=model.bias + prior)
     return Fit(model, float((model(x).argmax(1) != before).float().mean()), {"shrinkage": shrinkage}, votes, step)
 
 
-def _vote(sources: Sequence[VectorSums], shrinkage: float, sharpness: float, x: Tensor) -> tuple[Tensor, Tensor]:
-    """The target's scores under equal votes, and the mixture of sources whose class means lie most like its own."""
+def _vote(
+    sources: Sequence[VectorSums], shrinkage: float, sharpness: float, prior: Tensor, x: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The target's classes under equal votes, and the mixture of sources whose class means lie most like its own."""
     even = Classes.pooled(sources)
-    scores = sharpness * even.discriminant(shrinkage)(x)
-    labels = pseudo_labels(scores, x)[0]
-    shares, weights = labels.mean(0).double(), F.normalize(labels, p=1, dim=0).T
+    labels = even.discriminant(shrinkage)(x).mul_(sharpness)
+    predicted = (labels + prior.float()).argmax(1)
+    labels = pseudo_labels(labels, x)[0]
+    shares = labels.mean(0).double()
+    weights = F.normalize(labels, p=1, dim=0, out=labels).T
     # The least squares need only the products of each pair of sites' centred means, and those add up over columns.
     products = shares.new_zeros(len(sources) + 1, len(sources) + 1)
     for columns in torch.arange(x.shape[1]).split(max(1, _HELD_MEANS // (len(shares) * len(sources)))):
         theirs = (torch.where(s.counts[:, None] > 0, s.means[:, columns], even.means[:, columns]) for s in sources)
-        means = torch.stack([*theirs, (weights @ x[:, columns]).double()])
+        means = torch.stack([*theirs, weights @ x[:, columns]]).double()
         centred = ((means - (shares @ means)[:, None]) * shares.sqrt()[:, None]).flatten(1)
         products += centred @ centred.T
     values, vectors = torch.linalg.eigh(products)
     root = (vectors * values.clamp(min=0).sqrt()).T.numpy()
     found = torch.from_numpy(fit_shares(root[:, :-1], root[:, -1], 1.0))
-    return scores, (1 - _LEAST_VOTE) * found + _LEAST_VOTE / len(sources)
+    return predicted, (1 - _LEAST_VOTE) * found + _LEAST_VOTE / len(sources)
 
 
 def _adapted(plain: Linear, sources: Sequence[VectorSums], votes: Tensor, x: Tensor) -> tuple[Linear, float]:
     """The model, moved towards a ridge regression on the target's pseudo-labels, and how far that went."""
-    labels, informative = pseudo_labels(plain(x), x)
-    if not informative:
+    if (own := _own_regression(plain, x)) is None:
         return plain, 0.0
-    own = _ridge(x, labels)
     plain_factor, own_factor = unit_margin(plain(x)), unit_margin(own(x))
 
     def moved(step: float) -> Linear:
@@ -165,17 +169,21 @@ def _adapted(plain: Linear, sources: Sequence[VectorSums], votes: Tensor, x: Ten
 
     enough = _KEPT_CLASSES * _recognised(plain, sources, votes)
     step = next((step for step in STEPS if _recognised(moved(step), sources, votes) >= enough), 0.0)
-    return _as_confident(moved(step), plain, x), step
+    return _as_confident(moved(step), plain, x[: rows_for(len(plain.bias), len(x))]), step
 
 
-def _ridge(x: Tensor, labels: Tensor) -> Linear:
-    """Least squares on rows of unit length, with the weight of one row as its penalty."""
-    centred = labels - labels.mean(0)
+def _own_regression(model: Linear, x: Tensor) -> Linear | None:
+    """Least squares on the target's pseudo-labels, with a penalty of one row; None if they add nothing."""
+    labels, informative = pseudo_labels(model(x), x)
+    if not informative:
+        return None
+    shares = labels.mean(0)
+    centred = labels.sub_(shares)
     if len(x) < x.shape[1]:
         weights = x.T @ torch.linalg.solve(x @ x.T + torch.eye(len(x)), centred)
     else:
         weights = torch.linalg.solve(x.T @ x + torch.eye(x.shape[1]), x.T @ centred)
-    return Linear(weights, labels.mean(0))
+    return Linear(weights, shares)
 
 
 def _recognised(model: Linear, sources: Sequence[VectorSums], votes: Tensor) -> float:

@@ -1,41 +1,52 @@
 """Whether two summaries are of the same rows, or of mostly the same, as an old and a new one of a site are.
 
-The means of two samples of n and m rows lie (1/n + 1/m) variances apart on average, or further if their sites differ.
-Only rows that both have can bring them much closer, in all directions at once.
+The means of a class in two samples of n and m rows lie (1/n + 1/m) variances apart on average, or further if their
+sites differ. Only rows that both have can bring them much closer, in all directions at once. Classes are compared one
+by one, since sites that were given equally many rows of each have nearly the same mean anyway.
 """
 
-from collections.abc import Callable, Mapping
-from functools import reduce
+from collections.abc import Mapping
 from itertools import combinations
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from scipy.special import chdtr
+from torch import Tensor
 
+from fedrf.config import SMALLEST_GROUP
 from fedrf.errors import InputError, gather, quote
 from fedrf.once.packing import NOISE_DEVIATIONS
 from fedrf.once.summary import Summary
 from fedrf.once.table_sums import TableSums
 from fedrf.once.vector_sums import SIDE_WEIGHT, VectorSums
 
-_NEAR = 0.6  # Two summaries of one size come this near if they share 40% of their rows.
+_NEAR = 0.4  # Two summaries of one size come this near if they share 60% of their rows.
 _CHANCE = 1e-6
 _WEAKEST_DIRECTION = 1e-5
 
-# For two summaries: their squared distance over what sampling would give, and its degrees of freedom.
-Nearness = Callable[[str, str], tuple[float, float]]
+
+class _Groups(NamedTuple):
+    """A summary's rows by class, or as one group, in directions that are about uncorrelated.
+
+    Attributes:
+        means: ``(groups, directions)``.
+        variances: Within the groups, along each direction or each of the strongest.
+    """
+
+    counts: Tensor
+    means: Tensor
+    variances: Tensor
 
 
-def check_duplicates(summaries: Mapping[str, Summary], sums: Mapping[str, Any]) -> list[str]:
+def check_duplicates(summaries: Mapping[str, Summary], sums: Mapping[str, Any], task: str) -> list[str]:
     """Refuse a summary that repeats another, and warn of one that may. The ``sums`` have the same classes."""
     exact = {origin: sums[origin] for origin, summary in summaries.items() if not summary.noise}
-    are_tables = isinstance(next(iter(sums.values())), TableSums)
-    nearness = (_of_tables if are_tables else _of_wide_rows)(exact) if len(exact) > 1 else None
+    groups = _groups_of(exact, task) if len(exact) > 1 else {}
     notes = []
     for (first, a), (second, b) in combinations(summaries.items(), 2):
         if a.classes == b.classes and a.rows == b.rows and a.noise == b.noise and sums[first].resembles(sums[second]):
             raise InputError(f"{second} is a duplicate of {first}: they sum the same rows. Leave one out.")
-        overlap = nearness is not None and first in exact and second in exact and _share_rows(*nearness(first, second))
+        overlap = first in groups and second in groups and _share_rows(groups[first], groups[second])
         doubt = NOISE_DEVIATIONS / SIDE_WEIGHT * ((a.noise + b.noise) * len(a.classes)) ** 0.5
         same_name = (a.name, a.shard_of) == (b.name, b.shard_of)
         if same_name and (overlap or (doubt and abs(a.rows - b.rows) <= doubt)):
@@ -55,39 +66,50 @@ def check_duplicates(summaries: Mapping[str, Summary], sums: Mapping[str, Any]) 
     return gather(notes)
 
 
-def _share_rows(ratio: float, freedom: float) -> bool:
-    freedom /= 2  # It is only an estimate.
+def _share_rows(a: _Groups, b: _Groups) -> bool:
+    # These weights favour the large classes, as the variances do.
+    weights = (1 / (1 / a.counts + 1 / b.counts)).nan_to_num(0)
+    variances = min(a.variances, b.variances, key=torch.sum)
+    if not (weights.any() and variances.any()):
+        return False
+    ratio = float(
+        weights.square() @ (a.means - b.means).norm(dim=1).double().square() / (weights.sum() * variances.sum())
+    )
+    freedom = _effective_number(weights) * _effective_number(variances) / 2  # Halved, since it is only an estimate.
     return ratio < _NEAR and chdtr(freedom, ratio * freedom) < _CHANCE
 
 
-def _of_tables(sums: Mapping[str, TableSums]) -> Nearness:
-    """Along the pooled rows' principal directions, each of which is scaled to a variance of 1."""
-    values, vectors = torch.linalg.eigh(reduce(TableSums.merge, sums.values()).xx)
+def _effective_number(sizes: Tensor) -> float:
+    return float(sizes.sum().square() / sizes.square().sum())
+
+
+def _groups_of(sums: Mapping[str, Any], task: str) -> dict[str, _Groups]:
+    if not isinstance(next(iter(sums.values())), TableSums):
+        return {origin: _of_wide_rows(each) for origin, each in sums.items()}
+    by_class = task == "classification"
+    values, vectors = torch.linalg.eigh(sum(_scatter(each, by_class) for each in sums.values()))
     strong = values > _WEAKEST_DIRECTION * values[-1].clamp(min=1e-9)
     whitening = vectors[:, strong] / values[strong].sqrt()
-    means = {origin: each.x @ whitening for origin, each in sums.items()}
-    errors = {origin: (whitening * (each.xx @ whitening)).sum(0) / each.rows**2 for origin, each in sums.items()}
-
-    def nearness(first: str, second: str) -> tuple[float, float]:
-        expected = errors[first] + errors[second]
-        distance = (means[first] - means[second]).square().sum()
-        return float(distance / expected.sum()), float(expected.sum().square() / expected.square().sum())
-
-    return nearness
+    return {origin: _of_table(each, whitening, by_class) for origin, each in sums.items()}
 
 
-def _of_wide_rows(sums: Mapping[str, VectorSums]) -> Nearness:
-    """Between the means of each class that both have."""
+def _scatter(sums: TableSums, by_class: bool) -> Tensor:
+    return sums.xx - (sums.xy / sums.counts.clamp(min=1)) @ sums.xy.T if by_class else sums.xx
 
-    def nearness(first: str, second: str) -> tuple[float, float]:
-        a, b = sums[first], sums[second]
-        shared = (a.counts > 0) & (b.counts > 0)
-        distances = (a.means - b.means).square_().sum(1) / (1 / a.counts + 1 / b.counts)
-        scatter = a.squares.sum() + b.squares.sum()
-        spare_rows = a.rows + b.rows - (a.counts > 0).sum() - (b.counts > 0).sum()
-        strengths = a.directions.square().sum(1) + b.directions.square().sum(1)
-        directions = scatter.square() / (strengths.square().sum() + (a.remainder + b.remainder).square().sum())
-        ratio = distances[shared].mean() * spare_rows / scatter
-        return float(ratio), float(torch.minimum(shared.sum(), spare_rows) * directions)
 
-    return nearness
+def _of_table(sums: TableSums, whitening: Tensor, by_class: bool) -> _Groups:
+    counts = sums.counts.round() if by_class else sums.x.new_tensor([sums.rows])
+    means = sums.x + sums.xy.T / counts.clamp(min=1)[:, None] if by_class else sums.x[None]
+    squares = (whitening * (_scatter(sums, by_class) @ whitening)).sum(0).clamp(min=0)
+    return _Groups(counts, (means @ whitening).float(), _per_spare_row(squares, counts))
+
+
+def _of_wide_rows(sums: VectorSums) -> _Groups:
+    squares = torch.cat([sums.directions.double().square().sum(1), sums.remainder])
+    return _Groups(sums.counts, sums.means, _per_spare_row(squares, sums.counts))
+
+
+def _per_spare_row(squares: Tensor, counts: Tensor) -> Tensor:
+    """Each group's mean uses up one row. With none to spare, nothing is known of the variance."""
+    spare = float(counts.sum() - (counts > 0).sum())
+    return squares / spare if spare >= SMALLEST_GROUP / 2 else torch.zeros_like(squares)

@@ -10,7 +10,7 @@ from fedrf.adaptation.neighbours import propagate
 
 MOST_FOLDS = 8  # With more sources, several are left out at a time.
 NEIGHBOUR_ROWS = 4096  # The target adapts on at most this many of its rows.
-_HELD_SCORES = 1 << 22  # With many classes, it takes fewer rows, so that their scores are no more than this.
+_HELD_SCORES = 1 << 21  # Wherever a part of the rows will do, it has no more scores than this.
 STEPS = (1.0, 0.5, 0.25)  # How far to adapt: the first of these that does no harm.
 _MEDIAN_MARGIN, _SHARPNESS = 2.0, 3.3
 
@@ -24,7 +24,7 @@ class Linear(NamedTuple):
     bias: Tensor
 
     def __call__(self, x: Tensor) -> Tensor:
-        return x @ self.weights.to(x.dtype) + self.bias.to(x.dtype)
+        return (x @ self.weights.to(x.dtype)).add_(self.bias.to(x.dtype))
 
     def times(self, factor: float | Tensor, plus: float | Tensor = 0.0) -> "Linear":
         return Linear(self.weights * factor, self.bias * factor + plus)
@@ -56,7 +56,7 @@ class Fit(NamedTuple):
 
 
 def rows_for(outputs: int, most: int) -> int:
-    """How many of the target's rows a model with so many outputs looks at."""
+    """How many rows to take at a time for a model with so many outputs."""
     return min(most, _HELD_SCORES // outputs)
 
 
@@ -79,7 +79,15 @@ def unit_margin(scores: Tensor) -> float:
 
 
 def pseudo_labels(scores: Tensor, points: Tensor) -> tuple[Tensor, bool]:
-    """Sharpened class probabilities after each row has heard its neighbours, and whether those had a say."""
-    own = (scores * unit_margin(scores)).softmax(1).float()
+    """Sharpened probabilities after label propagation among the ``points``. Also returns whether that changed any.
+
+    With thousands of classes each matrix here is large, so the ``scores`` are overwritten.
+    """
+    own = _softmax_(scores.float().mul_(unit_margin(scores)))
     heard = propagate(own, points)
-    return (_SHARPNESS * heard.clamp(min=1e-9).log()).softmax(1), not torch.allclose(own, heard, atol=1e-4)
+    has_changed = bool(own.sub_(heard).abs_().max() > 1e-4)
+    return _softmax_(heard.clamp_(min=1e-9).log_().mul_(_SHARPNESS)), has_changed
+
+
+def _softmax_(logits: Tensor) -> Tensor:
+    return logits.sub_(logits.amax(1, keepdim=True)).exp_().div_(logits.sum(1, keepdim=True))

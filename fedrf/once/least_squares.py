@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from fedrf.once.table_sums import TableSums
 PENALTIES = torch.logspace(-5, 0, 11, dtype=torch.float64)
 WAVE_FACTORS = torch.tensor([0.3, 3.0, 30.0], dtype=torch.float64)
 CANDIDATES = len(PENALTIES), len(WAVE_FACTORS)
-_CALIBRATION_ROWS = 8192
+_CALIBRATION_ROWS, _ROWS_AT_ONCE = 8192, 1024
 
 
 def _pooled(parts: Sequence[TableSums], features: TableFeatures) -> TableSums:
@@ -77,20 +77,13 @@ def fit(sources: Sequence[TableSums], losses: Tensor | None, features: TableFeat
     if total.noise:  # The privacy noise of small sources would swamp that estimate.
         excess.zero_()
 
-    step = 0.0
-    most = _CALIBRATION_ROWS if task == "multilabel" else rows_for(len(total.y), _CALIBRATION_ROWS)
-    x = features(rows[:most])[:, : len(total.x)]
+    most = rows_for(2 * len(total.y), _CALIBRATION_ROWS) if task == "classification" else _CALIBRATION_ROWS
+    x, step = _features_of(rows[:most], features, total), 0.0
     if task == "classification" and len(total.y) > 2:
-        near = x[:NEIGHBOUR_ROWS]
-        labels, informative = pseudo_labels(plain(near), features.points(rows[: len(near)]))
-        # The target joins as one more source, as long as the others' error stays nearer to theirs than to a stranger's.
-        own = TableSums.of(near, labels).weighted(total.rows / len(sources) / len(near))
-        allowed = total.squared_error(*plain).sum() / total.rows + excess.sum() / 2
-        for share in STEPS * informative:
-            model = _ridge(total.merge(own.weighted(share)), features, penalty, wave_factor)
-            if total.squared_error(*model).sum() / total.rows <= allowed:
-                adapted, step = model, share
-                break
+        ridge = partial(_ridge, features=features, penalty=penalty, wave_factor=wave_factor)
+        own = _pseudo_labelled(plain, rows[:NEIGHBOUR_ROWS], features, total)
+        adapted, step = _adapted(plain, ridge, total, own, len(sources), float(excess.sum()))
+        del own
 
     def finished(model: Linear) -> Linear:
         if task == "multilabel" or (task == "classification" and len(total.y) == 2):
@@ -99,15 +92,52 @@ def fit(sources: Sequence[TableSums], losses: Tensor | None, features: TableFeat
                 model = Linear(model.weights[:, 1:], model.bias[1:]).times(torch.tensor([-0.5, 0.5]))
         elif task == "classification":
             model = class_logits(model, total, excess, x)
-        return model._replace(weights=F.pad(model.weights, (0, 0, 0, features.width - len(total.x))))
+        return model
 
     model, changed = finished(adapted), 0.0
     if step:
-        near = features(rows[: len(near)])
+        near = x[:NEIGHBOUR_ROWS]
         changed = float((finished(plain)(near).argmax(1) != model(near).argmax(1)).float().mean())
+    if total.noise:
+        model = model._replace(weights=F.pad(model.weights, (0, 0, 0, features.width - len(total.x))))
     shares = torch.tensor([source.rows / total.rows for source in sources])
     penalties = {"ridge": penalty} | ({} if total.noise else {"ridge_of_fourier_features": penalty * wave_factor})
     return Fit(model, changed, penalties, shares, step)
+
+
+def _features_of(rows: Tensor, features: TableFeatures, sums: TableSums) -> Tensor:
+    """Those that the sums have."""
+    return torch.cat([features(part)[:, : len(sums.x)] for part in rows.split(_ROWS_AT_ONCE)])
+
+
+def _pseudo_labelled(model: Linear, rows: Tensor, features: TableFeatures, like: TableSums) -> TableSums | None:
+    """The sums of the target's rows under the labels that their neighbours give them; None if those add nothing."""
+    x = _features_of(rows, features, like)
+    labels, informative = pseudo_labels(model(x), features.points(rows))
+    size = rows_for(labels.shape[1], len(x))
+    return reduce(TableSums.merge, map(TableSums.of, x.split(size), labels.split(size))) if informative else None
+
+
+def _adapted(
+    plain: Linear,
+    ridge: Callable[[TableSums], Linear],
+    total: TableSums,
+    own: TableSums | None,
+    sources: int,
+    excess: float,
+) -> tuple[Linear, float]:
+    """The model with the target's ``own`` sums as one more source, and the weight of that source.
+
+    It is the largest for which the sources' error stays nearer to that of a source seen than of one left out.
+    """
+    if own is None:
+        return plain, 0.0
+    allowed = total.squared_error(*plain).sum() / total.rows + excess / 2
+    for share in STEPS:
+        model = ridge(total.merge(own.weighted(share * total.rows / sources / own.rows)))
+        if total.squared_error(*model).sum() / total.rows <= allowed:
+            return model, share
+    return plain, 0.0
 
 
 def _generalised_losses(sums: TableSums, features: TableFeatures) -> Tensor:

@@ -87,7 +87,7 @@ def class_logits(model: Linear, sums: TableSums, excess: Tensor, x: Tensor) -> L
     covariance = (fitted - _EXCESS_ERROR_FACTOR * excess.sum()).clamp(min=fitted / 4) / spread
 
     # The mean scores of each class at the sources join the target's, which may lack a class.
-    common = shares.argsort(descending=True, stable=True)[: rows_for(2 * len(shares), len(shares))]
+    common = shares.argsort(descending=True, stable=True)[: rows_for(4 * len(shares), len(shares))]
     typical = sums.xy.T[common] @ standard.weights / (sums.rows * shares[common, None])
     scores = torch.cat([standard(x).double(), typical, 2 * typical])
     squares = scores.square().sum(1) - 1

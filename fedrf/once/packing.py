@@ -18,17 +18,21 @@ def pack_rows(matrix: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 def tensor_in(state: Mapping[str, Any], name: str, *shape: int) -> Tensor:
     """A stored tensor as float64, if it is finite and has this shape."""
-    value = state[name]
+    return checked_tensor(state[name], name, *shape).double()
+
+
+def checked_tensor(value: Tensor, name: str, *shape: int) -> Tensor:
     if tuple(value.shape) != shape:
         raise ValueError(f"{name} has shape {tuple(value.shape)}, not {shape}")
     if not value.isfinite().all():
         raise ValueError(f"{name} holds NaN or infinity")
-    return value.double()
+    return value
 
 
 def rows_in(state: Mapping[str, Any], name: str, rows: int, columns: int) -> Tensor:
-    """What ``pack_rows`` made of a matrix, stored as ``name`` and ``name_units``."""
-    return tensor_in(state, name, rows, columns) * tensor_in(state, f"{name}_units", rows)[:, None]
+    """What ``pack_rows`` made of a matrix, stored as ``name`` and ``name_units``, in float32."""
+    units = checked_tensor(state[f"{name}_units"], f"{name}_units", rows)
+    return checked_tensor(state[name], name, rows, columns).float() * units.float()[:, None]
 
 
 def require(holds: Tensor | bool, problem: str) -> None:

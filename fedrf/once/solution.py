@@ -15,7 +15,7 @@ from fedrf.once import discriminant, least_squares
 from fedrf.once.duplicates import check_duplicates
 from fedrf.once.features import TableFeatures
 from fedrf.once.findings import Source, TargetSample, column_findings, distances, model_findings, weakest_promise
-from fedrf.once.fitting import NEIGHBOUR_ROWS, Fit, Linear, rows_for
+from fedrf.once.fitting import NEIGHBOUR_ROWS, Fit, Linear
 from fedrf.once.invitation import Invitation
 from fedrf.once.packing import pick
 from fedrf.once.summary import Summary
@@ -91,7 +91,7 @@ def _fit(invitation: Invitation, sources: dict[str, Source], places: Tensor, row
         losses = least_squares.held_out_losses(sums, features) if len(sums) > 1 else losses
         return _Group(sources, places, least_squares.fit(sums, losses, features, rows, invitation.task), losses)
     losses = discriminant.held_out_losses(sums) if len(sums) > 1 else losses
-    x = features(rows[: rows_for(len(places), NEIGHBOUR_ROWS)])
+    x = features(rows[:NEIGHBOUR_ROWS])
     return _Group(sources, places, discriminant.fit(sums, losses, x), losses)
 
 
@@ -107,7 +107,7 @@ def solve(
     by_origin = {origin: summary.classes for origin, summary in sorted(summaries.items())}
     classes, warnings = merge_classes(by_origin, task, outputs)
     parts = {origin: _unpacked(invitation, origin, summary, classes) for origin, summary in summaries.items()}
-    warnings += check_duplicates(summaries, {origin: part.sums for origin, part in parts.items()})
+    warnings += check_duplicates(summaries, {origin: part.sums for origin, part in parts.items()}, task)
     warnings += _label_notes(summaries, classes) if task == "multilabel" else []
     sources = _by_source(invitation, summaries, parts)
 

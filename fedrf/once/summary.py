@@ -22,13 +22,14 @@ from fedrf.once import discriminant, least_squares, privacy
 from fedrf.once.features import Features, TableFeatures
 from fedrf.once.fitting import rows_for
 from fedrf.once.invitation import Invitation, Recipe
-from fedrf.once.packing import require, tensor_in
+from fedrf.once.packing import checked_tensor, require, tensor_in
 from fedrf.once.table_sums import TableSums
 from fedrf.once.vector_sums import VectorSums
 
 # Version 2 has the columns' moments, and says whether each of several labels has a column.
 FORMAT = storage.Format("summary", (lambda state: state | {"moments": None, "label_columns": False},))
 FOLDS = 3
+_FEWEST_CHUNK_ROWS = 1536  # Each chunk costs a merge of all the classes' sums.
 
 Sums = TableSums | VectorSums
 Embed = Callable[[Tensor], Tensor]
@@ -85,7 +86,7 @@ class Summary:
             ):
                 raise ValueError("its privacy settings are malformed")
             for name, value in self.tensors.items():
-                tensor_in(self.tensors, name, *value.shape)
+                checked_tensor(value, name, *value.shape)
             return self
 
     @property
@@ -149,7 +150,7 @@ def _matrices(stream: Stream, embed: Embed, outputs: int | None = None) -> Itera
     for samples, labels, _, _ in stream.labelled():
         assert labels is not None
         width = outputs or len(stream.labels.names)
-        size = rows_for(max(width, 1), len(labels))
+        size = max(_FEWEST_CHUNK_ROWS, rows_for(max(width, 1), len(labels)))
         for x, y in zip(samples.split(size), labels.split(size), strict=True):
             if y.ndim == 2:
                 yield embed(x), y[:, :width]

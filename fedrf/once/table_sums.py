@@ -59,10 +59,9 @@ class TableSums:
 
     def resembles(self, other: "TableSums") -> bool:
         """Whether the two could be of the same rows, in another order."""
-        same_labels = torch.allclose(self.y, other.y, rtol=1e-9) and torch.allclose(
-            self.xy, other.xy, 1e-3, 1e-5 * float(self.xy.abs().max())
-        )
-        return same_labels and torch.allclose(self.x, other.x, atol=1e-5)
+        if not (torch.allclose(self.y, other.y, rtol=1e-9) and torch.allclose(self.x, other.x, atol=1e-5)):
+            return False
+        return torch.allclose(self.xy, other.xy, rtol=1e-3, atol=1e-5 * float(self.xy.abs().max()))
 
     def relabelled(self, places: Tensor) -> "TableSums":
         """With the labels at these places; -1 stands for a class that no row has."""
@@ -118,7 +117,7 @@ class TableSums:
         if not noise:
             require(yy >= 0, "a sum of squares is negative")
             most = (variance[:, None] + 1e-6) * (yy / rows + 1e-12)
-            require((self.xy / rows).square() <= (1 + TOLERANCE) * most, "a correlation is above 1")
+            require((self.xy / rows).square_() <= most.mul_(1 + TOLERANCE), "a correlation is above 1")
         return self
 
     def slack(self, features: TableFeatures) -> float:

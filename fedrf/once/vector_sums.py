@@ -20,7 +20,7 @@ class VectorSums:
 
     Attributes:
         counts: Rows by class.
-        means: ``(classes, width)``.
+        means: ``(classes, width)``. With many classes they take most of the memory, and so are float32.
         sketches: ``(classes, 2N)``.
         directions: ``(k, width)``, strongest first, with directionsᵀ · directions no larger than the scatter.
         squares: The scatter's diagonal, exactly.
@@ -41,7 +41,7 @@ class VectorSums:
         means = shares.T @ x
         rest = (x - means[y.argmax(1)]).float()
         sketches = random.sketch(x, shares).double()
-        return cls(counts, means.double(), sketches, _main_directions(rest), rest.square().sum(0).double())
+        return cls(counts, means, sketches, _main_directions(rest), rest.square().sum(0).double())
 
     @property
     def rows(self) -> float:
@@ -55,10 +55,11 @@ class VectorSums:
     def merge(self, other: "VectorSums") -> "VectorSums":
         counts = self.counts + other.counts
         share = (other.counts / counts.clamp(min=1e-9))[:, None]
-        apart = (other.means - self.means) * (self.counts[:, None] * share).sqrt()
+        apart = (other.means - self.means).mul_((self.counts[:, None] * share).sqrt())
         directions = _main_directions(torch.cat([self.directions, other.directions, apart.float()]))
         squares = self.squares + other.squares + apart.square().sum(0)
-        means, sketches = self.means.lerp(other.means, share), self.sketches.lerp(other.sketches, share)
+        means = self.means.lerp(other.means, share.to(self.means.dtype))
+        sketches = self.sketches.lerp(other.sketches, share)
         return VectorSums(counts, means, sketches, directions, squares, self.noise + other.noise)
 
     def resembles(self, other: "VectorSums") -> bool:
@@ -90,18 +91,18 @@ class VectorSums:
         width, counts = features.width, tensor_in(state, "counts", classes)
         require((counts >= 0) & (counts % 1 == 0) & (counts.sum() == rows), "the classes do not add up to the rows")
         means = rows_in(state, "means", classes, width)
-        sketches = rows_in(state, "sketches", classes, 2 * features.frequencies)
+        sketches = rows_in(state, "sketches", classes, 2 * features.frequencies).double()
         for name, each in (("mean", means), ("sketch", sketches)):
             slack = NOISE_DEVIATIONS / SIDE_WEIGHT * (noise * each.shape[1]) ** 0.5 / counts.clamp(min=1)
             require(each.norm(dim=1) <= 1 + TOLERANCE + slack, f"a class's {name} is longer than any row")
-        between = counts @ means.square().sum(1)
+        between = counts @ means.norm(dim=1).double().square()
         if noise:
             # Rows have unit length, so what their means do not explain is scatter.
             within = rows - between + noise * width * (1 / counts[counts > 0]).sum()
             squares = within.clamp(0.1 * rows, rows).expand(width) / width
             return cls(counts, means, sketches, torch.zeros(0, width), squares, noise)
-        directions = rows_in(state, "directions", SENT_DIRECTIONS, width).float()
-        squares = rows_in(state, "deviations", 1, width)[0].square()
+        directions = rows_in(state, "directions", SENT_DIRECTIONS, width)
+        squares = rows_in(state, "deviations", 1, width)[0].double().square()
         require(between + squares.sum() <= (1 + TOLERANCE) * rows, "the scatter is too large for rows of length 1")
         require(directions.square().sum() <= (1 + TOLERANCE) * squares.sum() + 1e-9, "a direction exceeds the scatter")
         return cls(counts, means, sketches, directions, squares)

@@ -27,7 +27,7 @@ from fedrf.evaluation.scoring import Scores, score
 from fedrf.model.backbones import check_backbone, image_size
 from fedrf.model.network import frozen_copy
 from fedrf.once.findings import TargetSample
-from fedrf.once.fitting import NEIGHBOUR_ROWS, rows_for
+from fedrf.once.fitting import NEIGHBOUR_ROWS, Linear, rows_for
 from fedrf.once.invitation import Invitation, Recipe, invite, invite_publicly
 from fedrf.once.network import Embedding, OneRoundModel, frozen_backbone
 from fedrf.once.privacy import Budget, nameable_classes
@@ -234,7 +234,7 @@ class Target:
         record |= {"target_loss": None, "mmd": float(np.mean(distances)) if distances else None}
         return Outcome(
             target=self.name,
-            model=OneRoundModel(self._embed.frozen, invitation.features, head, task),
+            model=OneRoundModel(self._embed.frozen, invitation.features, Linear(model.weight, model.bias), task),
             config=config,
             schema=schema,
             options=self.shards.options,
