@@ -2,19 +2,28 @@
 
 import contextlib
 import io
+import re
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+import pytest
 import torch
 
 from fedrf.cli import main
+from fedrf.data import store
+from fedrf.data.formats.cells import natural
 from fedrf.data.labels import Use
+from fedrf.data.layout import Layout
 from fedrf.data.options import ReadOptions
+from fedrf.data.reader import Reader
 from fedrf.data.schema import Schema, merge
 from fedrf.data.site_data import FileData
+from fedrf.data.stream import Stream
+from fedrf.data.survey import survey
+from fedrf.errors import InputError
 
 QUICK = ("--rounds", 4, "--local-steps", 3, "--feature-dim", 16, "--num-frequencies", 32, "--quiet")
 ODD_NAMES = {"sick": "=1+1", "well": "<b>$5 & $6</b>"}
@@ -63,8 +72,31 @@ def read_all(paths, image_size=8, **options):
         return found
 
 
+def _read_in_one_round(path, image_size=8, **options):
+    """The rows and labels that a source of fedrf-once sums, under an invitation that it has made itself."""
+    reader = Reader(Path(path), ReadOptions(**options))
+    found = survey(reader, Use.NONE).description
+    categories = {name: sorted(values, key=natural) for name, values in sorted(found.categories.items())}
+    layout = Layout.of(found.columns or [], categories, 0 if found.columns else image_size)
+    stream = Stream(reader, layout, reader.first.path, Use.TRAIN)
+    x, y = (torch.cat(parts) for parts in list(zip(*stream.labelled(), strict=True))[:2])
+    return x[:, : len(layout.numbers)] if layout.columns else x, [stream.labels.names[place] for place in y]
+
+
 def read(path, **options):
-    return read_all([path], **options)[0]
+    """What training in rounds gets from this source. One round must get the same rows, or the same refusal."""
+    try:
+        found = read_all([path], **options)[0]
+    except InputError as refusal:
+        with pytest.raises(InputError, match=f"{re.escape(str(refusal))}|cannot be read as"):
+            _read_in_one_round(path, **options)
+        raise
+    x, labels = _read_in_one_round(path, **options)
+    if len(x) <= store.SMALL_ROWS:  # A larger store is shuffled.
+        assert labels == found.labels
+        theirs = found.x[:, : x.shape[1]] + (torch.tensor(found.schema.offset) if found.schema.columns else 0)
+        torch.testing.assert_close(x.where(x == x, theirs), theirs, check_dtype=False, rtol=1e-6, atol=0)
+    return found
 
 
 class Outcome(NamedTuple):

@@ -30,6 +30,8 @@ def check_columns(
     differences = [f"{verb} {listing(names)}" for verb, names in (("lacks", lacking), ("also has", extra)) if names]
     if not extra:
         way_out = "Pass --missing mean to go on without" + (", or --ignore to leave it out everywhere" if exact else "")
+    elif not lacking:
+        way_out = "Pass --missing mean to let the others go on without, or --ignore or --label to leave it out"
     else:
         way_out = "Columns are matched by name" + (": rename them, or pass --ignore or --label" if exact else "")
     raise InputError(f"{name} does not have the columns of {other}: it {' and '.join(differences)}. {way_out}.")

@@ -13,7 +13,7 @@ import pyarrow as pa
 from fedrf.data.checks import Verdicts
 from fedrf.data.checks.cells import Gaps
 from fedrf.data.checks.columns import Spellings
-from fedrf.data.checks.labels import NumberChecks, judge_classes, judge_single_labels
+from fedrf.data.checks.labels import NumberChecks, judge_classes, judge_single_labels, way_out_of_code
 from fedrf.data.formats.blocks import DataFile, Names, Numbers, refuse_cell
 from fedrf.data.formats.cells import class_key, class_name, is_missing, mostly_numbers, parse_numbers, value_name
 from fedrf.data.options import MAX_CLASSES, ReadOptions
@@ -22,7 +22,8 @@ from fedrf.errors import InputError, listing, quote
 NO_CLASS = -1
 _GAPS = ("", "nan", "?", "n/a", "#n/a")  # Other words for a gap, such as NA, may be classes.
 # How Python, NumPy, pandas, R, JSON and SQL print a list.
-_LIST = re.compile(r"(?:array|tensor|frozenset|set|c)?\(?[\[({](.*?)[\])}](?:, dtype=[^)]*)?\)?", re.DOTALL)
+_LIST = re.compile(r"(?:(?:array|tensor|frozenset)\()?[\[{](.*)[\]}](?:, dtype=[^)]*)?\)?", re.DOTALL)
+_TUPLE = re.compile(r"""(?:c|set)?\((|['"].*|[-\d., ]+)\)""", re.DOTALL)
 _NUMPY_SCALAR = re.compile(r"np\.\w+\((.*?)\)")
 _ITEM = re.compile(r"""(?P<quoted>'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|[^;|,\s][^;|,]*""")
 _NUMBER_OR_TRUTH = re.compile(r"[-+]?\d[-+\d.e]*|True|False")
@@ -40,7 +41,7 @@ class Use(Enum):
 
 def items_of(cell: str) -> list[str]:
     """The names in a list of labels: a;b, a|b or a,b, or a list as a program prints it, such as ['a' 'b']."""
-    if found := _LIST.fullmatch(cell.strip()):
+    if found := _LIST.fullmatch(cell.strip()) or _TUPLE.fullmatch(cell.strip()):
         cell = _NUMPY_SCALAR.sub(r"\1", found[1])
         if all(_NUMBER_OR_TRUTH.fullmatch(word) for word in cell.split()):
             cell = ";".join(cell.split())
@@ -165,7 +166,7 @@ class Labels:
         for place, name in enumerate(labels.names):
             if words := sorted(word for word in gaps.words[name] if class_key(word) not in self._codes_for_gaps):
                 cells = [cell and cell.strip() for cell in labels.cells[place].to_pylist()]
-                way_out = f"If it stands for no label, pass --unlabelled={quote(words[0])}"
+                way_out = way_out_of_code(words[0])
                 refuse_cell(where(cells.index(words[0])), name, f"the label {quote(words[0])} is no number", way_out)
         if not self._allows_gaps:
             for row, place in np.argwhere(np.isnan(values)):
@@ -188,8 +189,7 @@ class Labels:
         values = self._values(labels, where)
         for row, place in np.argwhere((values != 0) & (values != 1) & ~np.isnan(values))[:1]:
             code = f"{values[row, place]:g}"
-            way_out = f"If it stands for no label, pass --unlabelled={code}"
-            refuse_cell(where(row), labels.names[place], f"the label is {code}, not 0 or 1", way_out)
+            refuse_cell(where(row), labels.names[place], f"the label is {code}, not 0 or 1", way_out_of_code(code))
         # Two columns are two labels, even if they are named 428 and 428.0.
         known = {name: place for place, name in enumerate(self.names)}
         places = [known[name] if name in known else self._add(name) for name in labels.names]
@@ -257,7 +257,7 @@ class Labels:
         if self._use is Use.TRAIN:
             verdicts.refuse(
                 f"{self._path}: {quote(self._shard.label)} starts with rows that have no label ({listing(gaps)}). "
-                f"Pass --unlabelled={quote(gaps[0])}."
+                f"{way_out_of_code(gaps[0])}."
             )
         else:
             self.unlabelled += sum(self.counts.pop(name) for name in gaps)

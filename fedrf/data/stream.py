@@ -105,13 +105,15 @@ class Stream:
         for shard in self.shards:
             self._enter(shard)
             has_labels |= bool(shard.label) and self.use is not Use.NONE
-            footer = Footer()
+            # A regression's labels are new to a repeated pass, and a sum among them would swamp its score.
+            is_watched = isinstance(shard, TableFile) and (not self._repeats or self._task == "regression")
+            footer = Footer() if is_watched else None
             for block in self._blocks(shard, self._selection):
                 self.rows += len(block.values)
                 if not self._repeats:
                     self.columns.add(block)
-                yield shard, block, self._parts(block, footer if isinstance(shard, TableFile) else None)
-            if not self._repeats or (self.use is not Use.NONE and self._task == "regression"):
+                yield shard, block, self._parts(block, footer)
+            if footer:
                 footer.judge(self._verdicts, labels_matter=self.use is Use.TRAIN or self._task == "regression")
         if not self.rows:
             raise InputError(f"{self.shards.path} has no rows.")

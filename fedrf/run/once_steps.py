@@ -146,11 +146,7 @@ class _Sampled(NamedTuple):
 
 
 class Target:
-    """The target's data. Its labels are read only for the final score.
-
-    Attributes:
-        notes: Warnings about its data.
-    """
+    """The target's data. Its labels are read only for the final score."""
 
     def __init__(
         self, name: str, shards: Shards, recipe: Recipe, device: str, extractor: nn.Module | None = None
@@ -158,9 +154,15 @@ class Target:
         self.name, self.shards, self.recipe = name, shards, recipe
         self._has_images = shards.columns is None and extractor is None
         self._embed = _embedding(shards, recipe.config, device, extractor, images=self._has_images)
-        self.notes: list[str] = []
+        self._notes: list[str] = []
+        self._rare_notes: list[str] = []
         self._survey: Survey | None = None
         self._sampled: _Sampled | None = None
+
+    @property
+    def notes(self) -> list[str]:
+        """Warnings about its data."""
+        return self._notes + self._rare_notes
 
     def _sample(self, layout: Layout) -> _Sampled:
         """Kept, since on images it costs a pass of the backbone."""
@@ -169,7 +171,7 @@ class Target:
             rows = sample_of(self._embed(chunk.x) for chunk in stream)
             moments = self._survey.description.moments if self._survey else stream.columns.moments
             self._sampled = _Sampled(layout, rows, stream.rows, moments)
-            self.notes += stream.notes
+            self._notes += stream.notes
         return self._sampled
 
     @cached_property
@@ -177,7 +179,7 @@ class Target:
         """With all its categories, however rare."""
         self._survey = survey(self.shards, Use.NONE)
         categories = {name: sorted(values, key=natural) for name, values in self._survey.description.categories.items()}
-        self.notes += self._survey.notes + spelling_notes(categories)
+        self._notes += self._survey.notes + spelling_notes(categories)
         size = image_size(self.recipe.config.backbone) if self._has_images else 0
         return Layout.of(self.shards.columns or [], categories, size)
 
@@ -187,20 +189,23 @@ class Target:
         if unknown := sorted({*options.categorical} - {*(columns or ()), *ignored}):
             raise InputError(f"--categorical names {listing(unknown)}, but the target has no such column.")
         if absent := sorted({*options.ignore} - ignored):
-            self.notes.append(f"{self.shards.path}: --ignore names {listing(absent)}, which it does not have.")
+            self._notes.append(f"{self.shards.path}: --ignore names {listing(absent)}, which it does not have.")
         if self.recipe.ranges:
             if columns is None:
                 raise InputError("--ranges is for columns. For images, invite with a folder of public ones.")
             return invite_publicly(self.recipe, columns)
         layout = self._own_layout
         invitation = invite(self.recipe, layout, self._sample(layout).rows, self._embed.weights)
-        self.notes += gather(
-            f"{self.shards.path}, column {quote(column)}: {len(rare):,} of its {len(names):,} categories, such as "
-            f"{listing(rare, 3)}, are too rare for the invitation, and count as no category."
-            for column, names in layout.categories.items()
+        self._rare_notes = self._rare_categories(invitation)
+        return invitation
+
+    def _rare_categories(self, invitation: Invitation) -> list[str]:
+        return gather(
+            f"{self.shards.path}, column {quote(column)}: the invitation leaves out {len(rare):,} of its "
+            f"{len(names):,} categories as too rare, such as {listing(rare, 3)}. They count as no category."
+            for column, names in self._own_layout.categories.items()
             if (rare := [name for name in names if name not in invitation.layout.categories[column]])
         )
-        return invitation
 
     def invitation_with(self, digest: str) -> Invitation | None:
         """The invitation that its rows give, today or under an earlier release, if that has this digest."""
@@ -210,6 +215,7 @@ class Target:
             earlier = as_version_1(self.invitation, self.invitation.layout, None)
         else:
             earlier = as_version_1(self.invitation, self._own_layout, self._sample(self._own_layout).rows)
+            self._rare_notes = self._rare_categories(earlier)
         return earlier if earlier.digest == digest else None
 
     def adapt(

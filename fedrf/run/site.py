@@ -134,7 +134,7 @@ class Site:
         source, categories = self.name != agreed["task"]["target"], tuple(agreed["schema"]["categories"])
         try:
             data = self._open(source=source)
-            data.survey  # noqa: B018
+            _ = data.survey
         except InputError:
             # A run that began with dates or the like as categories goes on with them.
             if not (resumes and categories):

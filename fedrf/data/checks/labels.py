@@ -1,6 +1,7 @@
 """Labels are data too: codes for gaps, other units, ids, and lists that were taken for one name."""
 
 import re
+import shlex
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,7 @@ from fedrf.data.checks import Verdicts
 from fedrf.data.checks.columns import FEW_ROWS, totals_among
 from fedrf.data.formats.cells import is_missing, looks_numeric
 from fedrf.data.moments import Sample
-from fedrf.errors import listing, quote
+from fedrf.errors import listing, printable, quote
 
 _NUMBER = re.compile(r"-?\d+(\.\d+)?")
 # What instruments and surveys write for a gap: nines and their neighbours, and the ends of the types of integer.
@@ -22,8 +23,8 @@ _OTHER_SCALE = 10  # Two groups of labels are on different scales if this many w
 _WITNESSES = 8
 
 
-def _way_out(code: str) -> str:
-    return f"If it stands for no label, pass --unlabelled={code}"
+def way_out_of_code(code: str) -> str:
+    return f"If it stands for no label, pass --unlabelled={shlex.quote(printable(code))}, or remove those rows"
 
 
 def are_measurements(names: Collection[str], rows: int) -> bool:
@@ -77,7 +78,7 @@ def judge_classes(verdicts: Verdicts, path: Path | str, label: str, counts: Mapp
         )
     for code in _codes_among_classes(counts):
         verdicts.warn(
-            f"{path}: the label {quote(code)} of {counts[code]:,} rows is taken as a class. {_way_out(code)}."
+            f"{path}: the label {quote(code)} of {counts[code]:,} rows is taken as a class. {way_out_of_code(code)}."
         )
     lists = [name for name in counts if name.startswith("[") and name.endswith("]") and "'" in name.replace('"', "'")]
     if lists := lists or _composites(counts, ";|,"):
@@ -128,7 +129,7 @@ class NumberChecks:
             if fences.wild(np.array([value]))[0]:
                 verdicts.warn(
                     f"{where()}, column {quote(label)}: the label {value:.10g} lies far from the rest, and outweighs "
-                    f"them. If it is in another unit, convert it. {_way_out(f'{value:.10g}')}."
+                    f"them. If it is in another unit, convert it. {way_out_of_code(f'{value:.10g}')}."
                 )
                 return
         if groups := _two_scales(distinct):
@@ -163,7 +164,7 @@ class NumberChecks:
             say = verdicts.refuse if is_certain else verdicts.warn
             say(
                 f"{where}, column {quote(label)}: the label {texts[place]} looks like a code for a gap, since the "
-                f"others run from {low:.4g} to {high:.4g}. {_way_out(texts[place])}."
+                f"others run from {low:.4g} to {high:.4g}. {way_out_of_code(texts[place])}."
             )
             named = True
         return named

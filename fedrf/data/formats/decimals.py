@@ -48,7 +48,8 @@ class DecimalMark:
         doubtful = with_point & with_comma & _holding(cells, ".,")
 
         if self.mark == "auto" and (proofs["point"].any() or proofs["comma"].any()):
-            self.mark = "point" if proofs["point"].sum() >= proofs["comma"].sum() else "comma"
+            has_real_numbers = self._lone_point == "decimal" and proofs["point"].any()
+            self.mark = "point" if has_real_numbers or proofs["point"].sum() >= proofs["comma"].sum() else "comma"
         elif self.mark == "auto" and doubtful.any():
             if self._lone_point == "unknown":
                 self._refuse(cells, doubtful)
@@ -56,6 +57,10 @@ class DecimalMark:
         elif self.mark == "auto":
             return
 
+        if self._lone_point == "decimal" and self.mark == "comma":
+            if proofs["point"].any():
+                self._refuse(cells, proofs["point"])
+            return
         grouped = doubtful & _holding(cells, _SEPARATOR_OF_THOUSANDS[self.mark])
         self._proofs += int(proofs[self.mark].sum())
         self._grouped += int(grouped.sum())

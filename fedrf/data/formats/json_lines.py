@@ -111,6 +111,7 @@ class JsonLinesFile(TableFile):
         rows = self._rows()
         while batch := list(islice(rows, max(1, _BATCH_CELLS // max(len(self._names), 1)))):
             for number, row in batch:
+                self.ignored.update(name for name in self._options.ignore if name in row)
                 if new := [name for name in row.keys() - known if row[name] is not None]:
                     raise InputError(
                         f"{self.path}, line {number}: the first rows do not have {listing(sorted(new))}. Give the "

@@ -185,9 +185,11 @@ def test_images_in_a_list_and_in_parquet(tmp_path):
     assert_pixels(read(tmp_path / "a.parquet"), "xyzxy")
 
 
-@pytest.mark.parametrize("module", ["h5py", "python_calamine", "arff"])
+@pytest.mark.parametrize("module", ["h5py", "python_calamine", "arff", "pyreadstat"])
 def test_a_missing_library_is_named(tmp_path, monkeypatch, module):
     monkeypatch.setitem(sys.modules, module, None)
-    path = written(tmp_path, "", {"h5py": "a.h5", "python_calamine": "a.xlsx", "arff": "a.arff"}[module])
+    path = written(
+        tmp_path, "", {"h5py": "a.h5", "python_calamine": "a.xlsx", "arff": "a.arff", "pyreadstat": "a.dta"}[module]
+    )
     with pytest.raises(InputError, match=rf"needs .*{module[-4:]}: pip install 'fedrf\[formats\]'"):
         read(path)

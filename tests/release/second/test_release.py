@@ -72,3 +72,11 @@ def test_a_checkpoint_resumes_to_the_model_of_the_unbroken_run(method, kind, don
     shown = succeed(*cases.train_command(method, clients["c"].parent, run), "--resume").err
     assert shown.split("/6 [")[0].endswith(f" {done}"), "the progress bar starts where the checkpoint was cut"
     assert cases.logits_of(fedrf.load(run), kind) == close(LOGITS[f"{method}-{kind}"], TRAINED)
+
+
+def test_old_summaries_need_no_file_of_their_invitation(kind, clients, tmp_path):
+    """The target's rows must give that invitation again, to the bit."""
+    succeed(
+        "adapt", clients["c"], *(FILES / f"{kind}-exact-{source}.summary" for source in "ab"), "--out", tmp_path / "run"
+    )
+    assert cases.logits_of(fedrf.load(tmp_path / "run"), kind) == close(LOGITS[f"{kind}-exact"], 1e-2)
