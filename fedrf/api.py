@@ -22,7 +22,7 @@ from fedrf.folder import CHECKPOINT, MODEL, RESULT, locked
 from fedrf.model.network import Model, check_shape
 from fedrf.once.network import OneRoundModel
 from fedrf.predict import save_model
-from fedrf.run.coordinator import run_without_folder
+from fedrf.run.coordinator import run_in_memory
 from fedrf.run.engine import LocalEngine
 from fedrf.run.site import Site
 
@@ -134,7 +134,7 @@ def fit(
         name: Site(name, Samples(own, extractor, given), ReadOptions(), None, device=config.device)
         for name, own in rows.items()
     }
-    run_without_folder(LocalEngine(sites), list(sites), target, config, extractor)
+    run_in_memory(LocalEngine(sites), list(sites), target, config, extractor)
     outcome = sites[target].outcome
     assert outcome is not None
     summary = outcome.result(most_classes=None)

@@ -11,11 +11,11 @@ from fedrf.cli.train import print_summary
 from fedrf.data.options import ReadOptions
 from fedrf.data.reader import Reader
 from fedrf.errors import InputError
-from fedrf.federation.messages import TRAFFIC_KINDS
 from fedrf.once.invitation import Invitation, Recipe
 from fedrf.once.solution import other_invitation
 from fedrf.once.summary import Summary
 from fedrf.run.once_steps import Target, own_options
+from fedrf.run.one_round import direct_traffic
 
 
 def _target(arguments: Namespace, recipe: Recipe) -> Target:
@@ -47,7 +47,6 @@ def adapt(arguments: Namespace) -> None:
     overwrite = getattr(arguments, "overwrite", False)
     with folder.claim(out, named_files(arguments), resume=False, overwrite=overwrite, resumable=False):
         target, invitation = _invited(arguments, summaries)
-        traffic = dict.fromkeys(TRAFFIC_KINDS, 0) | {"sketch": sum(path.stat().st_size for path in paths)}
-        traffic["scaling"] = len(paths) * len(invitation.encode())
+        traffic = direct_traffic(len(paths) * len(invitation.encode()), sum(path.stat().st_size for path in paths))
         result = target.adapt(invitation, summaries, {"traffic": traffic, "warnings": []}).write(out)
     print_summary(result, out)

@@ -68,7 +68,7 @@ def run(job: Job, engine: Engine | None = None) -> dict[str, Any] | None:
     inputs = [path for path in job.clients.values() if path]
     if config.method == ONE_ROUND:
         with folder.claim(out, inputs, resume=False, overwrite=job.overwrite, resumable=False):
-            return run_without_folder(engine, names, target, config)
+            return one_round.coordinate(Handshake(engine), names, target, config)
     settings = {"target": target} | config.shared()
     with folder.claim(out, inputs, resume=job.resume, overwrite=job.overwrite) as saved:
         sites = Handshake(engine)
@@ -103,17 +103,21 @@ def run(job: Job, engine: Engine | None = None) -> dict[str, Any] | None:
             raise
 
 
-def run_without_folder(
+def run_in_memory(
     engine: Engine, names: Sequence[str], target: str, config: Config, extractor: nn.Module | None = None
-) -> dict[str, Any] | None:
-    """The same steps with no checkpoint and no progress bar. In rounds, only the messages of training are counted."""
+) -> None:
+    """The same steps for ``fit``, with no folder. The target's site keeps the outcome.
+
+    The traffic is that of the method alone, without the messages around it.
+    """
     sites = Handshake(engine)
     if config.method == ONE_ROUND:
-        return one_round.coordinate(sites, sorted(set(names) - {target}), target, config)
+        one_round.coordinate(sites, names, target, config, counts_relay=False)
+        return
     server = _start(sites, names, target, config, extractor)
     for _ in train(server, sites):
         pass
-    return _finish(server, sites)
+    _finish(server, sites)
 
 
 def _start(

@@ -1,6 +1,6 @@
 """``fedrf-once`` over an engine: the coordinator carries the two files that people would otherwise pass by hand."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -16,8 +16,19 @@ from fedrf.run.once_steps import Target, summarize_files
 from fedrf.run.results import Outcome
 
 
-def coordinate(sites: Handshake, sources: list[str], target: str, config: Config) -> dict[str, Any] | None:
-    """The result, unless the target keeps it to itself. Each file is counted on its way in and on its way out."""
+def direct_traffic(invitations: int, summaries: int) -> dict[str, int]:
+    """The bytes by kind, from those of all the invitations and of all the summaries."""
+    return dict.fromkeys(TRAFFIC_KINDS, 0) | {"scaling": invitations, "sketch": summaries}
+
+
+def coordinate(
+    sites: Handshake, names: Sequence[str], target: str, config: Config, *, counts_relay: bool = True
+) -> dict[str, Any] | None:
+    """The result, unless the target keeps it to itself.
+
+    With ``counts_relay``, each file counts on its way in and on its way out. Without, it counts as if sent directly.
+    """
+    sources = sorted(set(names) - {target})
     if not sources:
         raise InputError(f"Training needs at least one labelled source besides the target {target!r}.")
     sites.traffic.update(dict.fromkeys(TRAFFIC_KINDS, 0))
@@ -38,10 +49,14 @@ def coordinate(sites: Handshake, sources: list[str], target: str, config: Config
         sites.note(note)
 
     files = {"invitation": invitation, "summaries": summaries}
-    sites.traffic["other"] += len(control.encode(**files))
-    sites.count_as("scaling", (len(sources) + 2) * invitation.nbytes)
-    sites.count_as("sketch", 2 * sum(each.nbytes for each in summaries.values()))
-    run = {"traffic": {kind: sites.traffic[kind] for kind in TRAFFIC_KINDS}, "warnings": sites.notes}
+    size = sum(each.nbytes for each in summaries.values())
+    traffic = direct_traffic(len(sources) * invitation.nbytes, size)
+    if counts_relay:
+        sites.traffic["other"] += len(control.encode(**files))
+        sites.count_as("scaling", (len(sources) + 2) * invitation.nbytes)
+        sites.count_as("sketch", 2 * size)
+        traffic = {kind: sites.traffic[kind] for kind in TRAFFIC_KINDS}
+    run = {"traffic": traffic, "warnings": sites.notes}
     return sites.ask({target: control.encode(action="adapt", **files, run=run)}, target)[target].get("result")
 
 
