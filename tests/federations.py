@@ -4,9 +4,9 @@ import torch
 from torch.utils.data import TensorDataset
 
 import fedrf
+from bench.federation.bare import federate
 from fedrf.config import Config
 from fedrf.data.rows import TensorRows
-from fedrf.engines.local import federate
 from fedrf.methods import method_of
 
 QUICK = {"rounds": 8, "local_steps": 3, "feature_dim": 16, "num_frequencies": 64, "device": "cpu"}

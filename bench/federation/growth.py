@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
+from bench.federation.bare import federate
 from bench.tables.baselines.fdan import fdan
 from bench.tables.federation import warmed_up
 from fedrf.config import Config
 from fedrf.data.rows import TensorRows
-from fedrf.engines.local import federate
 from fedrf.methods import method_of
 from fedrf.train import train
 

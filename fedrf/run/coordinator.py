@@ -12,38 +12,26 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
+from torch import nn
 from tqdm import tqdm
 
-from fedrf import storage
-from fedrf.config import Config
+from fedrf import folder, storage
+from fedrf.config import ONE_ROUND, Config
 from fedrf.data.options import ReadOptions
 from fedrf.devices import choose_device
-from fedrf.engines.local import LocalEngine
 from fedrf.errors import InputError, MissingClients, check_target, explain, listing, reading
 from fedrf.federation.server import Phase, Server
 from fedrf.federation.task import Task
-from fedrf.methods import ONE_ROUND, method_of
-from fedrf.run import folder, one_round
+from fedrf.methods import method_of
+from fedrf.run import one_round
+from fedrf.run.engine import Engine, LocalEngine
 from fedrf.run.handshake import ATTEMPTS, Handshake
 from fedrf.run.site import Site
 from fedrf.train import train
 
 logger = logging.getLogger("fedrf")
-
-
-class Engine(Protocol):
-    """Carries requests to sites, and holds whatever of their state belongs in the checkpoint."""
-
-    def __call__(self, requests: Mapping[str, bytes], /) -> Mapping[str, bytes]: ...
-
-    def state_dict(self) -> dict[str, Any]:
-        """Nothing, by default: each site then keeps its state on its own disk."""
-        return {}
-
-    def load_state_dict(self, state: dict[str, Any], /) -> None:
-        return None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,17 +65,16 @@ def run(job: Job, engine: Engine | None = None) -> dict[str, Any] | None:
         engine = LocalEngine(job.sites())
     names, target, config, out = list(job.clients), job.target, job.config, job.out
     check_target(target, names)
+    inputs = [path for path in job.clients.values() if path]
     if config.method == ONE_ROUND:
-        with folder.claim(out, resume=False, overwrite=job.overwrite, resumable=False):
-            return one_round.coordinate(Handshake(engine), sorted(set(names) - {target}), target, config)
+        with folder.claim(out, inputs, resume=False, overwrite=job.overwrite, resumable=False):
+            return one_round.coordinate(Handshake(engine), names, target, config)
     settings = {"target": target} | config.shared()
-    with folder.claim(out, resume=job.resume, overwrite=job.overwrite) as saved:
+    with folder.claim(out, inputs, resume=job.resume, overwrite=job.overwrite) as saved:
         sites = Handshake(engine)
         if saved is None:
-            sites.reach(names, target, config)
-            server = Server(Task(**sites.agreed["task"]), method_of(config))
+            server = _start(sites, names, target, config)
             server.channel.traffic.update(sites.traffic)
-            server.findings |= sites.mixes
             folder.restart(out)
         else:
             with reading(out / folder.CHECKPOINT, "a fedrf checkpoint", (LookupError, TypeError, AttributeError)):
@@ -114,6 +101,32 @@ def run(job: Job, engine: Engine | None = None) -> dict[str, Any] | None:
         except MissingClients:
             save()
             raise
+
+
+def run_in_memory(
+    engine: Engine, names: Sequence[str], target: str, config: Config, extractor: nn.Module | None = None
+) -> None:
+    """The same steps for ``fit``, with no folder. The target's site keeps the outcome.
+
+    The traffic is that of the method alone, without the messages around it.
+    """
+    sites = Handshake(engine)
+    if config.method == ONE_ROUND:
+        one_round.coordinate(sites, names, target, config, counts_relay=False)
+        return
+    server = _start(sites, names, target, config, extractor)
+    for _ in train(server, sites):
+        pass
+    _finish(server, sites)
+
+
+def _start(
+    sites: Handshake, names: Sequence[str], target: str, config: Config, extractor: nn.Module | None = None
+) -> Server:
+    sites.reach(names, target, config, extractor)
+    server = Server(Task(**sites.agreed["task"]), method_of(config), extractor=extractor)
+    server.findings |= sites.mixes
+    return server
 
 
 def _check_clients(saved: Sequence[str], names: Sequence[str]) -> None:

@@ -10,9 +10,8 @@ from random import Random
 
 import pytest
 
-from fedrf import storage
+from fedrf import folder, storage
 from fedrf.federation.server import Server
-from fedrf.run import folder
 from tests.support import QUICK, command, patients, refusal, succeed, write_clients
 
 FLAGS = (*QUICK, "--rounds", 6, "--protocol", "II", "--message-loss", 0.2, "--checkpoint-seconds", 0)
@@ -71,7 +70,7 @@ def test_a_crash_at_any_write_loses_nothing(tmp_path, data, unbroken, monkeypatc
         patch.setattr(os, "replace", copying)
         succeed(*arguments(data, tmp_path / "run"))
     assert len(copies) > 20
-    monkeypatch.setattr("fedrf.run.results.render", lambda *_: "")  # Drawing would take most of the time.
+    monkeypatch.setattr("fedrf.report.page.render", lambda *_: "")  # Drawing would take most of the time.
     for copy in copies:
         succeed(*arguments(data, copy, "--resume"))
         assert outputs(copy) == outputs(unbroken), copy
