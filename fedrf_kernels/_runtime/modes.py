@@ -12,6 +12,8 @@ from torch import Tensor
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
+BatchNorm = torch.nn.modules.batchnorm._BatchNorm  # The base of every batch normalisation, and of no other layer.
+
 
 def constant_when_compiled(function: _Function) -> _Function:
     """``torch.compiler.assume_constant_result``, without the seconds that importing the compiler costs everyone."""

@@ -17,6 +17,11 @@ def test_no_other_file_uses_a_private_name_of_torch():
     assert [path.name for path in sources if private.search(path.read_text())] == ["modes.py"]
 
 
+def test_every_batch_normalisation_is_known_as_one():
+    layers = [torch.nn.BatchNorm1d, torch.nn.BatchNorm3d, torch.nn.SyncBatchNorm, torch.nn.InstanceNorm1d]
+    assert [issubclass(layer, modes.BatchNorm) for layer in layers] == [True, True, True, False]
+
+
 def test_a_transform_is_noticed_and_so_is_a_gradient_inside_vmap():
     seen = []
 
