@@ -29,15 +29,28 @@ def _refuse(option: str, value: object, supported: str) -> None:
 
 
 class SamplesLoss(DropIn):
-    """GeomLoss's ``SamplesLoss`` for ``"gaussian"``, ``"laplacian"`` and ``"energy"``: half the biased squared MMD.
+    """GeomLoss's ``SamplesLoss`` for its three kernels: half the biased squared MMD.
 
-    Call it as ``loss(x, y)`` or ``loss(a, x, b, y)``, on ``(n, dim)`` or batches ``(B, n, dim)``.
-    Weights are used as given, without normalising. Arguments that GeomLoss ignores for these
-    losses, or that only steer how it computes them, are accepted and have no effect.
+    Call it as ``loss(x, y)`` or ``loss(a, x, b, y)``, with samples ``(n, dim)`` and ``(m, dim)`` and weights ``(n,)``
+    and ``(m,)``, which are not normalised. It returns a scalar, or ``(B,)`` if all have a leading batch dimension.
+    ``p``, ``diameter``, ``scaling``, ``truncate``, ``cluster_scale``, ``debias``, ``verbose`` and ``backend`` have no
+    effect: GeomLoss ignores them for these losses, or they only steer how it computes them.
 
-    >>> loss = SamplesLoss("gaussian", blur=1.0)
-    >>> round(float(loss(torch.tensor([[0.0]]), torch.tensor([[1.0]]))), 6)
-    0.393469
+    Args:
+        loss: ``"gaussian"``, exp(−r²/2blur²); ``"laplacian"``, exp(−r/blur); or ``"energy"``, −r.
+        blur: σ.
+        num_frequencies: N, for random features in linear time. By default the loss is exact.
+        sampling: ``"independent"`` or ``"orthogonal"``, for those.
+        seed: Decides them.
+        process_group: With them, compute the loss of the global batch of these ranks.
+
+    Raises:
+        ValueError: For any other loss, and for ``reach``, ``cost``, ``kernel`` and ``potentials``.
+
+    Examples:
+        >>> loss = SamplesLoss("gaussian", blur=1.0)
+        >>> round(float(loss(torch.tensor([[0.0]]), torch.tensor([[1.0]]))), 6)
+        0.393469
     """
 
     def __init__(
@@ -100,7 +113,25 @@ class SamplesLoss(DropIn):
 class MMDLoss(DropIn):
     """DeepDA's ``MMDLoss``: the biased MMD of Σⱼ exp(−r² / (b · kernel_mulʲ)), with j centred on 0.
 
-    b is the detached mean of r² over distinct pooled rows, or ``fix_sigma``, which DeepDA itself ignores.
+    Call it with samples ``(n, dim)`` and ``(m, dim)``. It returns a scalar.
+
+    Args:
+        kernel_type: ``"rbf"``, or ``"linear"`` for the squared distance between the means.
+        kernel_mul: The ratio between neighbouring kernels' b.
+        kernel_num: How many kernels are summed.
+        fix_sigma: b, which DeepDA itself ignores. By default it is the detached mean of r² over distinct pooled rows.
+        num_frequencies: N, for random features in linear time. By default the loss is exact.
+        sampling: ``"independent"`` or ``"orthogonal"``, for those.
+        seed: Decides them.
+        process_group: With them, compute the loss of the global batch of these ranks.
+        **kwargs: ``max_iter``, ``num_class``, ``loss_type`` and ``gamma``, which DeepDA's trainer passes. They do nothing.
+
+    Raises:
+        ValueError: For an option that is unknown or out of range.
+
+    Examples:
+        >>> round(float(MMDLoss(kernel_num=1)(torch.tensor([[0.0]]), torch.tensor([[3.0]]))), 4)
+        1.2642
     """
 
     def __init__(
@@ -125,12 +156,10 @@ class MMDLoss(DropIn):
         if not kernel_mul > 0 or (fix_sigma or 0) < 0:
             raise ValueError(f"kernel_mul and fix_sigma must be positive; got {kernel_mul} and {fix_sigma}.")
         super().__init__("gaussian", num_frequencies, sampling, seed, process_group)
-        self.kernel_type, self.kernel_mul, self.kernel_num, self.fix_sigma = (
-            kernel_type,
-            kernel_mul,
-            kernel_num,
-            fix_sigma,
-        )
+        self.kernel_type = kernel_type
+        self.kernel_mul = kernel_mul
+        self.kernel_num = kernel_num
+        self.fix_sigma = fix_sigma
 
     def forward(self, source: Tensor, target: Tensor) -> Tensor:
         problem = self._problem(source, target)
@@ -153,10 +182,30 @@ class MMDLoss(DropIn):
 
 
 class LMMDLoss(MMDLoss):
-    """DeepDA's ``LMMDLoss``: :class:`MMDLoss` within each class, times a schedule that rises from 0.
+    """DeepDA's ``LMMDLoss``: its ``MMDLoss`` within each class, times tanh(gamma · calls / 2 max_iter).
 
-    It averages over the classes that are among the source's labels and among the target's most
-    likely classes. As in DeepDA, ``target_logits`` are probabilities, and the result has shape ``(1,)``.
+    Call it with samples ``(n, dim)`` and ``(m, dim)``, the source's classes ``(n,)`` and the target's probabilities
+    ``(m, num_class)``. It returns ``(1,)``: the mean over the classes that are among the source's labels and among the
+    target's most likely classes.
+
+    Args:
+        num_class: The number of classes.
+        kernel_type: Only ``"rbf"``.
+        kernel_mul: As for ``compat.MMDLoss``.
+        kernel_num: Likewise.
+        fix_sigma: Likewise.
+        gamma: How steeply the schedule rises.
+        max_iter: The calls after which it stops rising.
+        **kwargs: The other keywords of ``compat.MMDLoss``.
+
+    Raises:
+        ValueError: For an option that is unknown or out of range.
+
+    Examples:
+        >>> loss = LMMDLoss(num_class=2)
+        >>> batch = torch.randn(8, 4), torch.randn(8, 4), torch.arange(8) % 2, torch.rand(8, 2).softmax(1)
+        >>> float(loss(*batch)), bool(loss(*batch) > 0)
+        (0.0, True)
     """
 
     def __init__(
@@ -226,7 +275,20 @@ class LMMDLoss(MMDLoss):
 
 
 class GaussianKernel(nn.Module):
-    """TLlib's kernel settings: σ² is ``alpha`` × the pooled mean of r², or ``sigma``² without running stats."""
+    """The settings of one of TLlib's kernels, exp(−r²/2σ²). It is not called itself.
+
+    Args:
+        sigma: σ, without running stats.
+        track_running_stats: Whether σ² is ``alpha`` × the detached pooled mean of r², anew in each call.
+        alpha: That factor.
+
+    Raises:
+        ValueError: If there is neither ``sigma`` nor running stats.
+
+    Examples:
+        >>> float(GaussianKernel(sigma=2.0, track_running_stats=False).sigma_square)
+        4.0
+    """
 
     def __init__(self, sigma: float | None = None, track_running_stats: bool = True, alpha: float = 1.0) -> None:
         super().__init__()
@@ -237,9 +299,26 @@ class GaussianKernel(nn.Module):
 
 
 class MultipleKernelMaximumMeanDiscrepancy(DropIn):
-    """TLlib's MK-MMD: the unbiased MMD of the sum of ``kernels``, plus 2/(n − 1), for batches of equal size.
+    """TLlib's MK-MMD: the unbiased MMD of the sum of ``kernels``, plus 2/(n − 1).
 
-    ``kernels`` are :class:`GaussianKernel` objects, ours or TLlib's. With ``linear``, each row meets only the next.
+    Call it with two samples ``(n, dim)`` of equal size. It returns a scalar.
+
+    Args:
+        kernels: ``GaussianKernel`` objects, ours or TLlib's.
+        linear: Whether each row meets only the next.
+        num_frequencies: N, for random features in linear time. By default the loss is exact.
+        sampling: ``"independent"`` or ``"orthogonal"``, for those.
+        seed: Decides them.
+        process_group: With them, compute the loss of the global batch of these ranks.
+
+    Raises:
+        ValueError: For other kernels, for ``linear`` with ``num_frequencies``, and in a call for unequal sizes.
+
+    Examples:
+        >>> loss = MultipleKernelMaximumMeanDiscrepancy([GaussianKernel(alpha=0.5), GaussianKernel(alpha=2.0)])
+        >>> x, y = torch.randn(64, 4), torch.randn(64, 4)
+        >>> bool(loss(x, y + 2) > loss(x, y))
+        True
     """
 
     linear = False  # For instances that the first release pickled.

@@ -29,7 +29,7 @@ _FEWEST_ROWS = 10
 
 @dataclass(frozen=True)
 class DriftResult:
-    """What :meth:`DriftDetector.test` found.
+    """What ``DriftDetector.test`` found.
 
     The scores are tensors, NumPy arrays or pandas Series with the window's labels, as the window was.
 
@@ -46,7 +46,7 @@ class DriftResult:
             deviation between them, so an ordinary period has about 1 or less. It is NaN in a result that was pickled
             without one.
 
-    Example:
+    Examples:
         >>> result = DriftDetector(torch.randn(400, 16)).test(torch.randn(200, 16) + 2)
         >>> result.drift, round(result.effect_size), tuple(result.row_scores.shape)
         (True, 2, (200,))
@@ -90,7 +90,7 @@ class DriftDetector:
     Warns:
         UserWarning: A column of dates is left out, or text among numbers counts as gaps.
 
-    Example:
+    Examples:
         >>> day = torch.arange(30).repeat_interleave(40)
         >>> rows = torch.randn(1200, 4) + torch.randn(30, 4)[day]  # Each day has its own mean.
         >>> detector = DriftDetector(rows, periods=day)
@@ -140,7 +140,7 @@ class DriftDetector:
                 those that were left out. With periods, it should be one period, or a random sample of one.
 
         Returns:
-            A :class:`DriftResult`: ``drift``, ``p_value``, ``effect_size``, ``column_scores`` and ``row_scores``.
+            A ``DriftResult``: ``drift``, ``p_value``, ``effect_size``, ``column_scores`` and ``row_scores``.
 
         Raises:
             ValueError: The window has no rows, its columns are not the reference's, or it has a NaN or an infinity
@@ -150,7 +150,7 @@ class DriftDetector:
         Warns:
             UserWarning: Text among numbers counts as gaps, or the window spans several periods.
 
-        Example:
+        Examples:
             >>> detector = DriftDetector(torch.randn(300, 4))
             >>> result = detector.test(torch.randn(50, 4) + torch.tensor([0, 0, 2, 0]))
             >>> result.drift, int(result.column_scores.argmax())
@@ -212,7 +212,7 @@ class DriftDetector:
         Raises:
             OSError: The file cannot be written.
 
-        Example:
+        Examples:
             >>> import tempfile
             >>> with tempfile.TemporaryDirectory() as folder:
             ...     DriftDetector(torch.randn(100, 4), level=0.01).save(f"{folder}/detector.safetensors")
@@ -235,10 +235,10 @@ class DriftDetector:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        """Read a detector that :meth:`save` wrote, in this release or an earlier one. Nothing is unpickled.
+        """Read a detector that ``save`` wrote, in this release or an earlier one. Nothing is unpickled.
 
         Args:
-            path: The file. :meth:`save` has an example.
+            path: The file. ``save`` has an example.
 
         Returns:
             A detector that gives the same results as the one that was saved.

@@ -12,7 +12,7 @@ from .kernels import NAMES
 
 
 class FrequencyModule(nn.Module):
-    """Its ``state_dict`` holds ``recipe`` and ``bandwidth``, and in format version 1 the draws. See docs/loss.md."""
+    """Its ``state_dict`` holds ``recipe`` and ``bandwidth``, and in version 1 the draws. See docs/options.md."""
 
     bandwidth: Given | str
     _takes_sets = False
@@ -57,7 +57,18 @@ class FrequencyModule(nn.Module):
         return self._frequencies.recipe.sampling
 
     def resample(self) -> None:
-        """Draw fresh frequencies, the next in the seed's sequence. Call it between steps, after ``backward``."""
+        """Draw fresh frequencies, the next in the seed's sequence. Call it between steps, after ``backward``.
+
+        Landmarks and the exact loss do not need it.
+
+        Examples:
+            >>> import fedrf_kernels as fk
+            >>> features = fk.RandomFeatures(8, bandwidth=1.0)
+            >>> before = features.fingerprint
+            >>> features.resample()
+            >>> features.fingerprint == before
+            False
+        """
         self._frequencies.resample()
 
     def extra_repr(self) -> str:

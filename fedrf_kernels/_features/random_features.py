@@ -28,14 +28,23 @@ class RandomFeatures(FrequencyModule):
         dim: Width of a sample.
         bandwidth: σ: a number, a list whose kernels are averaged, or a tensor, which may be learned.
         num_frequencies: N.
-        kernel: One of those in docs/loss.md that have random features.
+        kernel: One of ``MMDLoss``'s first six, which have random features.
         sampling: ``"independent"`` or ``"orthogonal"``, which is faster and more accurate on wide features.
         seed: Decides the frequencies.
 
-    >>> features = RandomFeatures(8, bandwidth=2.0, num_frequencies=256)
-    >>> x = torch.randn(100, 8)
-    >>> torch.allclose(features.sketch(x), features.transform(x).mean(0), atol=1e-6)
-    True
+    Attributes:
+        omega: Ω, ``(num_frequencies, dim)``, in bfloat16.
+        scale: ``(num_frequencies,)`` in float32: the bandwidth and the kernel's heavy tail.
+        fingerprint: A digest of frequencies and bandwidth. Sketches are comparable if, and only if, theirs are equal.
+
+    Raises:
+        ValueError: If the bandwidth is ``"median"``, the kernel has no random features, or an option is out of range.
+
+    Examples:
+        >>> features = RandomFeatures(8, bandwidth=2.0, num_frequencies=256)
+        >>> x = torch.randn(100, 8)
+        >>> torch.allclose(features.sketch(x), features.transform(x).mean(0), atol=1e-6)
+        True
     """
 
     def __init__(
@@ -85,12 +94,41 @@ class RandomFeatures(FrequencyModule):
         return digest.hexdigest()[:32]
 
     def sketch(self, x: Tensor, weights: Tensor | None = None) -> Tensor:
-        """Σℓ by the fused kernel; see :func:`fedrf_kernels.sketch`."""
+        """Σ ℓᵢ φ(xᵢ) by the fused kernel, which never stores the features. It is differentiable.
+
+        Args:
+            x: ``(n, dim)``.
+            weights: ℓ, ``(n,)``, or ``(n, groups)`` for one sketch per group. They are not normalised. Defaults to 1/n.
+
+        Returns:
+            ``(2 * num_frequencies,)`` or ``(groups, 2 * num_frequencies)``, cosines first.
+
+        Raises:
+            ValueError: If a shape or the device does not fit.
+
+        Examples:
+            >>> RandomFeatures(8, bandwidth=2.0).sketch(torch.randn(100, 8), torch.rand(100, 3)).shape
+            torch.Size([3, 2048])
+        """
         self._check(x)
         return weighted_sketch(x, self._draw.omega, weights, self._scale(result_dtype(x.dtype)))
 
     def transform(self, x: Tensor) -> Tensor:
-        """The whole matrix Σᵀ, ``(n, 2 * num_frequencies)``, in float32 (float64 for float64 ``x``)."""
+        """φ(x) for each row: the whole matrix Σᵀ. Calling the module does the same.
+
+        Args:
+            x: ``(n, dim)``.
+
+        Returns:
+            ``(n, 2 * num_frequencies)``, in float32 (float64 for float64 ``x``).
+
+        Raises:
+            ValueError: If the width or the device does not fit.
+
+        Examples:
+            >>> RandomFeatures(8, bandwidth=2.0).transform(torch.randn(100, 8)).shape
+            torch.Size([100, 2048])
+        """
         self._check(x)
         dtype = result_dtype(x.dtype)
         with no_autocast(x.device):

@@ -26,7 +26,7 @@ from .problem import Problem, pair_problem
 
 
 class AgainstRows(nn.Module):
-    """What :meth:`MMDLoss.against` returns for a tensor. Its ``state_dict`` is that of its loss, and holds no rows."""
+    """What ``MMDLoss.against`` returns for a tensor. Its ``state_dict`` is that of its loss, and holds no rows."""
 
     def __init__(self, loss: Loss, method: str, y: Tensor, y_weights: Tensor | None, y_labels: Tensor | None) -> None:
         super().__init__()
@@ -71,7 +71,7 @@ class AgainstRows(nn.Module):
         return self.loss.bandwidth if self._sigmas is None else self._sigmas  # type: ignore[return-value]
 
     def forward(self, x: Tensor, *, x_weights: Tensor | None = None, x_labels: Tensor | None = None) -> Tensor:
-        """The loss between ``x`` ``(n, dim)`` and the fixed rows. The keywords are those of :class:`MMDLoss`."""
+        """The loss between ``x`` ``(n, dim)`` and the fixed rows. The keywords are those of ``MMDLoss``."""
         problem = self._problem(x, x_weights, x_labels)
         if self._within is None:
             estimator = self.loss._estimator_for(problem)
@@ -133,7 +133,7 @@ class StoredSketch(Protocol):
 
 
 class AgainstSketch(nn.Module):
-    """What :meth:`MMDLoss.against` returns for a sketch. It keeps that sketch as it was at the time."""
+    """What ``MMDLoss.against`` returns for a sketch. It keeps that sketch as it was at the time."""
 
     last_method = "random"
 

@@ -55,6 +55,12 @@ class Loss(FrequencyModule):
         Raises:
             ValueError: If shapes or devices differ, or a sample is empty. On a CPU, also for negative weights and for
                 labels out of range, which elsewhere make the loss NaN.
+
+        Examples:
+            >>> import torch, fedrf_kernels as fk
+            >>> x, y = torch.tensor([[0.0], [5.0]]), torch.tensor([[1.0], [5.0]])
+            >>> fk.MMDLoss("energy")(x, y, x_labels=torch.tensor([0, 1]), y_labels=torch.tensor([0, 1]))
+            tensor(1.)
         """
         return self._solve(self._problem(x, y, x_weights, y_weights, x_labels, y_labels, num_classes))
 
@@ -69,13 +75,17 @@ class Loss(FrequencyModule):
             y: ``(m, dim)``.
             **options: Weights and labels, as for a call.
 
+        Returns:
+            The relative error, over the rows of both sides.
+
         Raises:
             ValueError: As for a call; and for a batch of sets, or a loss with a ``process_group``.
 
-        >>> import torch, fedrf_kernels as fk
-        >>> x, y = torch.randn(2000, 8), torch.randn(2000, 8) + 0.5
-        >>> fk.MMDLoss(method="landmarks").gradient_error(x, y) < 0.03
-        True
+        Examples:
+            >>> import torch, fedrf_kernels as fk
+            >>> x, y = torch.randn(2000, 8), torch.randn(2000, 8) + 0.5
+            >>> fk.MMDLoss(method="landmarks").gradient_error(x, y) < 0.03
+            True
         """
         if self._ranks is not None:
             raise ValueError("gradient_error() needs all rows in one place. Use a loss without a process_group.")

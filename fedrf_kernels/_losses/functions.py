@@ -29,12 +29,37 @@ def rf_mmd(
     y_labels: Tensor | None = None,
     num_classes: int | None = None,
 ) -> Tensor:
-    """:class:`RFMMDLoss` as a function, with the same options. The latest few sets of frequencies are cached.
+    """The squared MMD by random Fourier features, ‖sketch(x) − sketch(y)‖²: ``RFMMDLoss`` as a function.
 
-    >>> import torch
-    >>> x = torch.randn(50, 4)
-    >>> bool(rf_mmd(x, x) < 1e-12)
-    True
+    The latest few sets of frequencies are cached. For training, pass another ``seed`` at each step.
+
+    Args:
+        x: ``(n, dim)``.
+        y: ``(m, dim)``.
+        num_frequencies: N. The error falls as 1/√N.
+        bandwidth: σ: a number, a list, a tensor or ``"median"``, as for ``MMDLoss``.
+        kernel: One of ``MMDLoss``'s first six, which have random features.
+        sampling: ``"independent"`` or ``"orthogonal"``.
+        unbiased: Leave out each row's similarity to itself.
+        seed: Decides the frequencies.
+        process_group: Compute the loss of the global batch of these ranks.
+        x_weights: ``(n,)``, not negative. They are normalised to sum 1.
+        y_weights: ``(m,)``, likewise.
+        x_labels: Classes ``(n,)`` or probabilities ``(n, classes)``, for the mean of the MMD within each class.
+        y_labels: The same for y.
+        num_classes: Spares reading the largest label from the device.
+
+    Returns:
+        A float32 scalar, or float64 for float64 samples.
+
+    Raises:
+        ValueError: As for ``RFMMDLoss`` and a call of it.
+
+    Examples:
+        >>> import torch
+        >>> x = torch.randn(50, 4)
+        >>> bool(rf_mmd(x, x) < 1e-12)
+        True
     """
     recipe = make_recipe(num_frequencies, kernel, sampling, seed)
     ranks = None if process_group is None else Ranks(process_group)
@@ -65,13 +90,31 @@ def mmd(
 ) -> Tensor:
     """The exact squared MMD, E k(x, x′) + E k(y, y′) − 2 E k(x, y), without storing the kernel matrix.
 
-    Its time is quadratic in the rows. The options are those of :class:`MMDLoss`; as there,
-    the unbiased estimate may be negative. ``backend`` is as in
-    :func:`sketch`.
+    Its time is quadratic in the rows.
 
-    >>> import torch
-    >>> round(float(mmd(torch.tensor([[0.0]]), torch.tensor([[1.0]]), bandwidth=1.0)), 6)
-    0.786939
+    Args:
+        x: ``(n, dim)``.
+        y: ``(m, dim)``.
+        bandwidth: σ: a number, a list, a tensor or ``"median"``, as for ``MMDLoss``.
+        kernel: Any of ``MMDLoss``'s.
+        unbiased: Leave out each row's similarity to itself. The estimate may then be negative.
+        x_weights: ``(n,)``, not negative. They are normalised to sum 1.
+        y_weights: ``(m,)``, likewise.
+        x_labels: Classes ``(n,)`` or probabilities ``(n, classes)``, for the mean of the MMD within each class.
+        y_labels: The same for y.
+        num_classes: Spares reading the largest label from the device.
+        backend: ``"auto"``, ``"triton"``, ``"cpp"`` or ``"reference"``.
+
+    Returns:
+        A float32 scalar, or float64 for float64 samples.
+
+    Raises:
+        ValueError: As for ``MMDLoss`` and a call of it.
+
+    Examples:
+        >>> import torch
+        >>> round(float(mmd(torch.tensor([[0.0]]), torch.tensor([[1.0]]), bandwidth=1.0)), 6)
+        0.786939
     """
     kernel = parse_kernel(kernel)
     problem = pair_problem(x, y, x_weights, y_weights, x_labels, y_labels, num_classes, unbiased=unbiased)

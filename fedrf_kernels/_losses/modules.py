@@ -43,11 +43,12 @@ class MMDLoss(Loss):
     Raises:
         ValueError: If the method cannot serve the kernel or the process group, or an option is out of range.
 
-    >>> import torch
-    >>> loss = MMDLoss()
-    >>> x, y = torch.randn(128, 16), torch.randn(100, 16)
-    >>> bool(loss(x, y + 1) > loss(x, y)), loss.last_method
-    (True, 'exact')
+    Examples:
+        >>> import torch
+        >>> loss = MMDLoss()
+        >>> x, y = torch.randn(128, 16), torch.randn(100, 16)
+        >>> bool(loss(x, y + 1) > loss(x, y)), loss.last_method
+        (True, 'exact')
     """
 
     _takes_sets = True
@@ -93,9 +94,10 @@ class MMDLoss(Loss):
         Raises:
             ValueError: If ``groups`` are not one integer for each row, or the loss has a ``process_group``.
 
-        >>> x = torch.tensor([[0.0], [1.0], [2.0]])
-        >>> MMDLoss("energy").between(x, torch.arange(3))
-        tensor(2.6667)
+        Examples:
+            >>> x = torch.tensor([[0.0], [1.0], [2.0]])
+            >>> MMDLoss("energy").between(x, torch.arange(3))
+            tensor(2.6667)
         """
         if self._ranks is not None:
             raise ValueError("between() does not span a process_group. Use a loss without one.")
@@ -111,7 +113,7 @@ class MMDLoss(Loss):
 
         Args:
             y: Rows ``(m, dim)``, which are neither copied nor differentiated, and must not change afterwards. A
-                ``"median"`` bandwidth is taken once, among them alone. Or a :class:`Sketch`, private or not, whose
+                ``"median"`` bandwidth is taken once, among them alone. Or a ``Sketch``, private or not, whose
                 own frequencies and bandwidth are then used.
             y_weights: ``(m,)``, for rows.
             y_labels: ``(m,)`` or ``(m, classes)``, for rows. Each call then needs ``x_labels``.
@@ -122,10 +124,11 @@ class MMDLoss(Loss):
         Raises:
             ValueError: If the loss has a ``process_group``, or disagrees with a sketch's kernel or bandwidth.
 
-        >>> fixed = MMDLoss().against(torch.randn(5000, 16))
-        >>> x = torch.randn(100, 16)
-        >>> bool(fixed(x + 1) > fixed(x))
-        True
+        Examples:
+            >>> fixed = MMDLoss().against(torch.randn(5000, 16))
+            >>> x = torch.randn(100, 16)
+            >>> bool(fixed(x + 1) > fixed(x))
+            True
         """
         if self._ranks is not None:
             raise ValueError("against() does not span a process_group. Use a loss without one.")
@@ -168,11 +171,13 @@ class MMDLoss(Loss):
 class RFMMDLoss(Loss):
     """The squared MMD by random Fourier features, ‖sketch(x) − sketch(y)‖², in time linear in the rows.
 
+    Call it as ``MMDLoss``, but with no batch of sets. It has ``forward``, ``gradient_error`` and ``resample`` as there.
+
     Args:
         num_frequencies: N. The error of the estimate falls as 1/√N.
         bandwidth: σ: a number; a list, whose kernels are averaged; a tensor, which is learned if it is
             an ``nn.Parameter``; or ``"median"``, found anew in each call. It can be assigned later.
-        kernel: One of :class:`MMDLoss`'s first six, which have random features.
+        kernel: One of ``MMDLoss``'s first six, which have random features.
         sampling: ``"independent"`` or ``"orthogonal"``. The second is many times as fast on wide features on a
             CPU, and with N ≥ dim it halves the error of the gradient.
         unbiased: Leave out each row's similarity to itself. The estimate may then be negative. The
@@ -183,12 +188,16 @@ class RFMMDLoss(Loss):
     Attributes:
         last_bandwidth: The median found by the latest call that was not compiled or transformed.
 
-    >>> import torch
-    >>> loss = RFMMDLoss()
-    >>> x, y = torch.randn(128, 16), torch.randn(100, 16)
-    >>> bool(loss(x, y + 1) > loss(x, y))
-    True
-    >>> loss.bandwidth = loss.last_bandwidth  # Fixed from here on.
+    Raises:
+        ValueError: If the kernel has no random features, or an option is out of range.
+
+    Examples:
+        >>> import torch
+        >>> loss = RFMMDLoss()
+        >>> x, y = torch.randn(128, 16), torch.randn(100, 16)
+        >>> bool(loss(x, y + 1) > loss(x, y))
+        True
+        >>> loss.bandwidth = loss.last_bandwidth  # Fixed from here on.
     """
 
     def __init__(

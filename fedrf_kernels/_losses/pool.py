@@ -35,8 +35,9 @@ def median_bandwidth(
     Raises:
         ValueError: If shapes or devices differ, a sample is empty, or a weight is negative.
 
-    >>> median_bandwidth(torch.tensor([[0.0], [1.0]]), torch.tensor([[3.0]]))
-    tensor(2.)
+    Examples:
+        >>> median_bandwidth(torch.tensor([[0.0], [1.0]]), torch.tensor([[3.0]]))
+        tensor(2.)
     """
     problem = pair_problem(x, x, x_weights) if y is None else pair_problem(x, y, x_weights, y_weights)
     return Pool.of_problem(problem._replace(y=problem.x[:0]) if y is None else problem).median()[0]

@@ -33,13 +33,19 @@ def _triton_info(device: torch.device) -> BackendInfo:
 
 
 def backend_info(device: torch.device | str = "cpu", *, dtype: torch.dtype = torch.float32) -> BackendInfo:
-    """The ``name`` of the back end that ``backend="auto"`` takes for such samples, and the ``reason``.
+    """Which back end ``backend="auto"`` takes for such samples, and why. It builds the C++ extension if need be.
 
-    Builds the C++ extension if that has not happened yet. For a GPU, the reason says which
-    kernels have passed or failed their check on first use.
+    Args:
+        device: That of the samples.
+        dtype: That of the samples.
 
-    >>> backend_info(dtype=torch.float64).name
-    'reference'
+    Returns:
+        A ``name``, which is ``"triton"``, ``"cpp"`` or ``"reference"``, and a ``reason``. For a GPU, the reason says
+        which kernels have passed or failed their check on first use.
+
+    Examples:
+        >>> backend_info(dtype=torch.float64).name
+        'reference'
     """
     device = torch.device(device)
     name, reason = _backend(device, dtype)

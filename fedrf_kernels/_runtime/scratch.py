@@ -6,10 +6,24 @@ _limit = 256 * 2**20
 
 
 def set_scratch_limit(num_bytes: int) -> int:
-    """Cap the scratch memory of each call, whatever the number of rows, and return the previous cap.
+    """Cap the scratch memory of each call, whatever the number of rows.
 
-    The default is 256 MiB. Three quarters may hold phases from the forward pass until the backward
-    pass, which saves recomputing them; the rest is working space.
+    Three quarters may hold phases from the forward pass until the backward pass, which saves recomputing them. The rest
+    is working space.
+
+    Args:
+        num_bytes: At least 1 MiB. Until it is set, the cap is 256 MiB.
+
+    Returns:
+        The previous cap.
+
+    Raises:
+        ValueError: If ``num_bytes`` is too small, or no whole number.
+
+    Examples:
+        >>> before = set_scratch_limit(2**24)
+        >>> set_scratch_limit(before)
+        16777216
     """
     global _limit
     if not isinstance(num_bytes, int) or num_bytes < _SMALLEST:

@@ -38,8 +38,12 @@ def sketch(
         ``(2 * num_frequencies,)`` or ``(groups, 2 * num_frequencies)``, cosines first, in float32
         (float64 for float64 ``x``).
 
-    >>> sketch(torch.zeros(5, 3), torch.randn(4, 3))
-    tensor([0.5000, 0.5000, 0.5000, 0.5000, 0.0000, 0.0000, 0.0000, 0.0000])
+    Raises:
+        ValueError: If shapes or devices do not fit, or ``x`` is empty and has no weights.
+
+    Examples:
+        >>> sketch(torch.zeros(5, 3), torch.randn(4, 3))
+        tensor([0.5000, 0.5000, 0.5000, 0.5000, 0.0000, 0.0000, 0.0000, 0.0000])
     """
     check_matrix("x", x)
     check_matrix("omega", omega)
@@ -53,7 +57,7 @@ def sketch(
 
 
 def weighted_sketch(x: Tensor, omega: Tensor, weights: Tensor | None, scale: Tensor, backend: str = "auto") -> Tensor:
-    """:func:`sketch` once all but the weights are checked. ``omega`` may be a plan."""
+    """``sketch`` once all but the weights are checked. ``omega`` may be a plan."""
     if weights is None:
         if x.shape[0] == 0:
             raise ValueError("x has 0 rows, so the default weights 1/n do not exist. Pass weights to get zeros.")

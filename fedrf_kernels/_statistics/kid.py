@@ -14,7 +14,7 @@ from .inputs import read_pair
 
 @dataclass(frozen=True)
 class KIDResult:
-    """What :func:`kid` returns.
+    """What ``kid`` returns.
 
     Attributes:
         value: The unbiased squared MMD. It may be negative.
@@ -46,7 +46,7 @@ def kid(real: Any, generated: Any) -> KIDResult:
         generated: ``(m, dim)``, likewise. A DataFrame's columns are matched by name.
 
     Returns:
-        A :class:`KIDResult`: the floats ``value`` and ``standard_error``.
+        A ``KIDResult``: the floats ``value`` and ``standard_error``.
 
     Raises:
         ValueError: A side has fewer than 4 rows, a NaN or an infinity; the columns differ; or the kernel overflows.
@@ -56,7 +56,7 @@ def kid(real: Any, generated: Any) -> KIDResult:
         UserWarning: The features have heavy tails. The standard error is then too narrow, since it cannot know of
             the still larger rows that a fresh sample may hold.
 
-    Example:
+    Examples:
         >>> result = kid(torch.randn(500, 16), torch.randn(300, 16) + 0.5)
         >>> result.value > 5 * result.standard_error
         True

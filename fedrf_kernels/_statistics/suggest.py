@@ -33,20 +33,35 @@ def suggest_num_frequencies(
     kernel: str = "gaussian",
     sampling: str = "independent",
 ) -> int:
-    """An N at which |RF-MMD − MMD| ≤ ``error`` for a share ``confidence`` of the seeds.
+    """An N at which |RF-MMD − MMD| ≤ ``error`` for a share ``confidence`` of the seeds. It is not about the gradient.
 
-    Without samples it is Hoeffding's bound, which holds for any data and is far too large for most.
-    With them it is Bernstein's, from the variance and range that a pilot of 8,192 frequencies shows.
-    ``relative`` makes ``error`` a share of the MMD. ``bandwidth`` and ``kernel`` are those of the loss.
+    Without samples it is Hoeffding's bound, N = 8 ln(2 / (1 − confidence)) / error², which holds for any data and is
+    far too large for most. With them it is Bernstein's, from the variance and range in a pilot of 8,192 frequencies.
+    Orthogonal frequencies are not independent, so no such bound holds. With samples, their N is the first power of
+    two at which the spread over 16 seeds is small enough.
 
-    Orthogonal frequencies are not independent, so no such bound holds. With samples, the result is then the
-    first power of two at which the spread over 16 seeds is small enough.
+    Args:
+        x: ``(n, dim)``. Pass both samples, or neither.
+        y: ``(m, dim)``.
+        error: The largest error of the value.
+        relative: Whether ``error`` is a share of the MMD. That needs samples.
+        confidence: The share of the seeds.
+        bandwidth: That of the loss.
+        kernel: That of the loss.
+        sampling: That of the loss.
 
-    >>> suggest_num_frequencies(error=0.1)
-    2952
-    >>> x = torch.randn(500, 8)
-    >>> 100 < suggest_num_frequencies(x, x + 1, error=0.1, relative=True) < 10_000
-    True
+    Returns:
+        N, the loss's ``num_frequencies``.
+
+    Raises:
+        ValueError: If ``error`` or ``confidence`` is out of range, or a sample is missing or not finite.
+
+    Examples:
+        >>> suggest_num_frequencies(error=0.1)
+        2952
+        >>> x = torch.randn(500, 8)
+        >>> 100 < suggest_num_frequencies(x, x + 1, error=0.1, relative=True) < 10_000
+        True
     """
     if not 0 < error < math.inf or not 0 < confidence < 1:
         raise ValueError(f"error must be positive, and confidence between 0 and 1; got {error} and {confidence}.")

@@ -46,18 +46,31 @@ def two_sample_test(
 ) -> TwoSampleResult:
     """Test whether the independent rows of ``x`` and ``y`` come from one distribution.
 
-    p = (1 + permutations whose statistic is at least the observed one) / (1 + permutations). It is
-    never 0, and exact for any ``num_frequencies``, which affects only the power. Each permutation
-    is one group of weights, so a thousand take one pass over the data. ``seed`` decides frequencies
-    and permutations; the other options are those of :class:`RFMMDLoss`.
+        p = (1 + permutations whose MMD is at least the observed one) / (1 + permutations)
+
+    It is exact for any ``num_frequencies``, which affects only the power. Each permutation is one group of weights,
+    so a thousand take one pass over the data.
 
     Args:
-        x: ``(n, dim)``: a tensor, a NumPy array or a DataFrame. Likewise ``y``, whose columns are matched by name.
+        x: ``(n, dim)``: a tensor, a NumPy array or a DataFrame of numbers.
+        y: ``(m, dim)``, likewise. A DataFrame's columns are matched by name.
         method: ``"random"`` is linear in the rows. ``"exact"`` is quadratic, and takes every kernel.
         permutations: At most 100,000.
+        seed: Decides the frequencies and the permutations.
+        num_frequencies: N, for ``"random"``.
+        bandwidth: σ, as for ``MMDLoss``. The median ignores which side a row is on.
+        kernel: As for ``MMDLoss``.
+        sampling: ``"independent"`` or ``"orthogonal"``, for ``"random"``.
 
-    >>> two_sample_test(torch.randn(100, 4), torch.randn(80, 4) + 3).p_value
-    0.001
+    Returns:
+        A result with ``p_value``, the biased MMD as ``statistic``, and the ``bandwidth`` that was used.
+
+    Raises:
+        ValueError: If a sample is empty or not finite, the columns differ, or an option is out of range.
+
+    Examples:
+        >>> two_sample_test(torch.randn(100, 4), torch.randn(80, 4) + 3).p_value
+        0.001
     """
     check_count("permutations", permutations)
     if permutations > MOST_PERMUTATIONS:
