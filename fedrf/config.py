@@ -78,8 +78,12 @@ class Config(Settings):
     method: str = setting("fedrf-plus", "how to adapt to the target", choices=(*METHODS, ONE_ROUND))
     task: str = setting(
         "classification",
-        f"what the label is: a class, or under {ONE_ROUND} a number, or any of several labels",
+        "what the label is: a class, a number, or any of several labels",
         choices=("classification", "regression", "multilabel"),
+    )
+    adapt: str = setting("auto", "never: the method's model as the sources alone make it", choices=("auto", "never"))
+    target_labels: str = setting(
+        "score", "whether the target's labels only score the model, or train it too", choices=("score", "train")
     )
     protocol: str = setting(
         "I",
@@ -119,8 +123,6 @@ class Config(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.task != "classification" and self.method != ONE_ROUND:
-            raise ValueError(f"The task {self.task} needs the method {ONE_ROUND}, not {self.method}.")
         if self.holdout and self.method == ONE_ROUND:
             raise ValueError(f"{ONE_ROUND} sums over all rows, so it takes no holdout. It leaves whole sources out.")
 

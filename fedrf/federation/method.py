@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from fedrf.config import Config
 from fedrf.devices import to_device
 from fedrf.federation.local import Local, Progress
-from fedrf.federation.messages import Sketches
+from fedrf.federation.messages import Request, Sketches
 from fedrf.model.network import Model
 
 
@@ -18,6 +18,10 @@ class Round(NamedTuple):
     steps: int
     learning_rate: float
     peer: Sketches | None
+
+    @classmethod
+    def of(cls, steps: int, learning_rate: float, request: Request) -> "Round":
+        return cls(steps, learning_rate, request.sketches)
 
 
 class Method:
@@ -36,10 +40,17 @@ class Method:
     adapts, sources_rest, sources_go_on, sketches_by_class = True, False, False, False
 
     def __init__(self, config: Config) -> None:
-        self.config, self.rounds = config, config.rounds
+        self.config = config
+        self.rounds = config.rounds
+        if config.adapt == "never":
+            self.adapts = self.sources_rest = False
 
     def suited_to(self, shape: tuple[int, ...], extractor: nn.Module | None = None) -> "Method":
         """The form that this method takes on such samples, given the user's own network if there is one."""
+        return self
+
+    def without_classes(self) -> "Method":
+        """The form that this method takes where a label is not one class number, or the loss is the user's own."""
         return self
 
     def projection(self) -> nn.Module:
@@ -68,6 +79,10 @@ class Method:
     def goes_alone(self, local: Local) -> bool:
         """Whether a target keeps its own model, though the sources go on and send it theirs."""
         return False
+
+    def report(self, local: Local) -> dict[str, Any]:
+        """Fields that a client adds to each ``Reply`` that holds its sketch."""
+        return {}
 
     def conclude(self, local: Local) -> dict[str, Any]:
         """The target's last work. It returns fields for its last ``Reply``."""

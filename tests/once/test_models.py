@@ -134,8 +134,6 @@ def test_what_has_no_fixed_features_or_needs_another_method_is_refused():
     images = torch.zeros(30, 3, 8, 8, dtype=torch.uint8), torch.arange(30) % 2
     with pytest.raises(ValueError, match="pretrained --backbone"):
         fit({"a": images, "target": images})
-    with pytest.raises(ValueError, match="needs the method fedrf-once"):
-        fedrf.Config(task="regression")
     with pytest.raises(ValueError, match="holdout"):
         config(holdout=0.1)
 

@@ -14,6 +14,7 @@ from torch.nn import functional as F
 from fedrf.federation.local import GENTLE_PACE, Local, Progress
 from fedrf.federation.messages import Sketches
 from fedrf.federation.method import Method, Round
+from fedrf.methods.adapt import FedRFAdapt
 from fedrf.methods.plus.normalisation import restandardise
 from fedrf.methods.plus.plan import find_mix, make_plan, worth_planning
 from fedrf.model.backbones import Jitter
@@ -31,6 +32,9 @@ class FedRFPlus(Method):
     def suited_to(self, shape: tuple[int, ...], extractor: nn.Module | None = None) -> Method:
         is_table = extractor is None and len(shape) == 1 and shape[0] < self.config.wide_columns
         return OnTables(self.config) if is_table else self
+
+    def without_classes(self) -> Method:
+        return FedRFAdapt(self.config)
 
     def adapt(self, local: Local, this: Round) -> Progress:
         memory, on_images = local.memory, local.sample.ndim == 4
