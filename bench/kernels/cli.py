@@ -27,13 +27,13 @@ from .loss_cases import drop_in_cases, loss_cases, memory_cases, scaling_cases
 from .measure import BOTH, FORWARD, Case, Row, measure, step
 from .orthogonal_cases import orthogonal_cases
 from .published import published_cases
-from .request import Request
+from .request import SuiteOptions
 from .set_cases import set_cases
 from .sketch_cases import PEERS, STANDARD, Shape, our_facts, sketch_case
 
 
 class Suite(NamedTuple):
-    cases: Callable[[Request], Iterator[Case]] | None
+    cases: Callable[[SuiteOptions], Iterator[Case]] | None
     """None for those that start from the sketch's standard shapes."""
     flags: tuple[str, ...]
     """Those that it obeys. Any other is refused."""
@@ -85,8 +85,8 @@ def _positive(text: str) -> int:
 def _tiles(text: str) -> list[tuple[str, tuple[int, ...]]]:
     kernel, _, sizes = text.partition("=")
     choices = [[_positive(size) for size in part.split(",")] for part in sizes.split("x")]
-    if kernel not in ("sketch", "fused", "slopes", "weights") or len(choices) != 5:
-        raise argparse.ArgumentTypeError(f"{text!r} is not like sketch=64x64x64x4x2 (or fused, slopes, weights)")
+    if kernel not in ("sketch", "fused", "slopes", "product", "weights") or len(choices) != 5:
+        raise argparse.ArgumentTypeError(f"{text!r} is not like sketch=64x64x64x4x2 (or fused, slopes, product, weights)")
     return [(kernel, tiles) for tiles in itertools.product(*choices)]
 
 
@@ -148,7 +148,7 @@ def _sketch(shape: Shape, args: argparse.Namespace, peers: tuple[str, ...]) -> C
 def _cases(suite: str, args: argparse.Namespace) -> Iterator[Case]:
     device, shapes = torch.device(args.device), _shapes(args)
     if cases := SUITES[suite].cases:
-        yield from cases(Request(device, args.n, args.dim, args.frequencies, args.peers, args.patient))
+        yield from cases(SuiteOptions(device, args.n, args.dim, args.frequencies, args.peers, args.patient))
     elif suite == "sketch":
         yield from (_sketch(shape, args, tuple(args.peers)) for shape in shapes)
     elif suite == "options":

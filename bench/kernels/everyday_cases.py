@@ -12,7 +12,7 @@ from fedrf_kernels._features.kernels import KERNELS
 
 from . import gram
 from .measure import FORWARD, Case, Entry
-from .request import Request
+from .request import SuiteOptions
 from .sketch_cases import Shape, plain_sketch
 
 _SIZES = [
@@ -52,7 +52,7 @@ def _options(shape: Shape, device: torch.device) -> Iterator[tuple[str, Callable
     yield "classes", partial(ours, x_labels=labels[0], y_labels=labels[1], num_classes=_CLASSES), formulas
 
 
-def everyday_cases(request: Request) -> Iterator[Case]:
+def everyday_cases(request: SuiteOptions) -> Iterator[Case]:
     for shape in request.shapes(_SIZES):
         for name, ours, formulas in _options(shape, request.device):
             entries = request.chosen([Entry("MMDLoss", partial(partial, ours))], gram.eager_and_compiled(formulas))
@@ -61,7 +61,7 @@ def everyday_cases(request: Request) -> Iterator[Case]:
             yield Case(name, request.samples(shape), entries, shape.facts(), truth)
 
 
-def _random(request: Request, shape: Shape, sampling: str) -> Case:
+def _random(request: SuiteOptions, shape: Shape, sampling: str) -> Case:
     device = request.device
     options: dict[str, Any] = {"num_frequencies": shape.num_frequencies, "sampling": sampling}
     features = fk.RandomFeatures(shape.dim, bandwidth=1.0, **options).to(device)
@@ -94,12 +94,12 @@ def _random(request: Request, shape: Shape, sampling: str) -> Case:
     return Case(sampling, request.samples(shape), entries, shape.facts(), passes=(*Case.passes, FORWARD))
 
 
-def random_cases(request: Request) -> Iterator[Case]:
+def random_cases(request: SuiteOptions) -> Iterator[Case]:
     for shape in request.shapes([Shape(32, 256), Shape(128, 2048, 2048)]):
         yield from (_random(request, shape, sampling) for sampling in ("orthogonal", "independent"))
 
 
-def choice_cases(request: Request) -> Iterator[Case]:
+def choice_cases(request: SuiteOptions) -> Iterator[Case]:
     """All estimators on both sides of where ``auto`` changes from one to another."""
     for shape in request.shapes([Shape(n, dim) for dim in (16, 64, 256, 2048) for n in (128, 256, 512, 1024, 2048)]):
         inputs, auto = request.samples(shape), fk.MMDLoss()

@@ -13,7 +13,7 @@ from fedrf_kernels._runtime import proofs
 
 from . import gram
 from .measure import BOTH, Case, Entry, measure, step
-from .request import Request
+from .request import SuiteOptions
 from .sketch_cases import Shape, sketch_case
 from .variants import Variant, value_and_gradients
 
@@ -132,7 +132,7 @@ def loss_speed(shape: Shape, method: str, device: str) -> Result:
     loss = fk.MMDLoss(method=method) if device == "cuda" else partial(fk.mmd, backend="triton")
     formula = partial(gram.pooled_mmd, gram.gaussian_at_median)
     entries = [Entry("MMDLoss", lambda: loss, capturable=False), Entry("Gram", lambda: formula, capturable=False)]
-    samples = Request(torch.device(device)).samples(shape)
+    samples = SuiteOptions(torch.device(device)).samples(shape)
     return _timed(Case(method, samples, entries, shape.facts()), "wall_ms", "ratio")
 
 

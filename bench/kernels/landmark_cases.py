@@ -9,13 +9,13 @@ import fedrf_kernels as fk
 
 from . import gram
 from .measure import Case, Entry
-from .request import Request
+from .request import SuiteOptions
 from .sketch_cases import Shape
 
 _MOVING_ROWS = 100
 
 
-def landmark_cases(request: Request) -> Iterator[Case]:
+def landmark_cases(request: SuiteOptions) -> Iterator[Case]:
     for shape in request.shapes([Shape(1024, 2048), Shape(3072, 2048), Shape(12_288, 256)]):
         sigma = (2 * shape.dim) ** 0.5
         bandwidths = {"median": "median", "fixed": sigma, "3 bands": [sigma / 4, sigma, 4 * sigma]}
@@ -29,7 +29,7 @@ def _moving_terms(kernel: gram.Kernel, y: Tensor, x: Tensor) -> Tensor:
     return kernel(x, x).mean() - 2 * kernel(x, y).mean()
 
 
-def against_cases(request: Request) -> Iterator[Case]:
+def against_cases(request: SuiteOptions) -> Iterator[Case]:
     """A step of 100 rows against ``n`` fixed ones."""
     for shape in request.shapes([Shape(10_000, 768), Shape(100_000, 768)]):
         x, y = request.samples(shape)

@@ -11,7 +11,7 @@ from torch import Tensor
 import fedrf_kernels as fk
 
 from .measure import Case, Entry
-from .request import Request
+from .request import SuiteOptions
 from .sketch_cases import Shape, our_facts, sketch_case
 
 
@@ -26,12 +26,12 @@ def _overhead(shape: Shape, device: torch.device) -> Case:
             facts=our_facts(device, shape),
         ),
     ]
-    return Case("loss", Request(device).samples(shape), entries, shape.facts())
+    return Case("loss", SuiteOptions(device).samples(shape), entries, shape.facts())
 
 
 def _classes(shape: Shape, device: torch.device) -> Case:
     x, omega = (
-        Request(device).samples(shape)[0],
+        SuiteOptions(device).samples(shape)[0],
         torch.randn(shape.num_frequencies, shape.dim, device=device).bfloat16(),
     )
     classes = torch.nn.functional.one_hot(torch.arange(shape.n, device=device) % 10) / shape.n
@@ -49,7 +49,7 @@ def loss_cases(shapes: Sequence[Shape], device: torch.device) -> Iterator[Case]:
     yield from (_classes(shape, device) for shape in shapes if shape.dim == 256)
 
 
-def memory_cases(request: Request) -> Iterator[Case]:
+def memory_cases(request: SuiteOptions) -> Iterator[Case]:
     for shape in request.shapes([Shape(2**21, 16)]):
         yield replace(sketch_case(shape, request.device, ()), name="memory", truth=None, passes=Case.passes)
 
@@ -64,7 +64,7 @@ def _threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def scaling_cases(request: Request) -> Iterator[Case]:
+def scaling_cases(request: SuiteOptions) -> Iterator[Case]:
     device = request.device
     for n in (10**5, 10**6, 10**7):
         yield replace(sketch_case(Shape(n, 16), device, ()), name="rows", truth=None, passes=Case.passes)
@@ -96,7 +96,7 @@ def _geomloss(backend: str, sigma: float, rows: int) -> Callable[..., Tensor]:
     return lambda x, y: 2 * loss(x[:rows], y[:rows])
 
 
-def drop_in_cases(request: Request) -> Iterator[Case]:
+def drop_in_cases(request: SuiteOptions) -> Iterator[Case]:
     shape = Shape(128, 2048)
     entries = request.chosen(
         [Entry("compat.MMDLoss", fk.compat.MMDLoss)], [Entry("eager, broadcast", lambda: _broadcast_mmd)]

@@ -14,7 +14,7 @@ from fedrf_kernels._features.orthogonal import transform_layout
 from fedrf_kernels._sketch import hadamard
 
 from .measure import BOTH, Case, Entry, wall_ms
-from .request import Request
+from .request import SuiteOptions
 from .sketch_cases import Shape, our_facts, plain_sketch
 
 SIZES = [(49_152, 64, 1024), (24_576, 256, 1024), (12_288, 768, 1024), (6_144, 2048, 2048)]
@@ -52,7 +52,7 @@ def _copy_ms(x: Tensor, direction: str) -> float:
     return statistics.median(wall_ms(partial(out.copy_, x), x.device) for _ in range(9))
 
 
-def _case(request: Request, shape: Shape, ragged: bool) -> Case:
+def _case(request: SuiteOptions, shape: Shape, ragged: bool) -> Case:
     device = request.device
     torch.manual_seed(0)
     torch.compiler.reset()
@@ -70,7 +70,7 @@ def _case(request: Request, shape: Shape, ragged: bool) -> Case:
     return Case("orthogonal", [x], entries, shape.facts(), features.sketch, (BOTH,), floor, "copy_share")
 
 
-def orthogonal_cases(request: Request) -> Iterator[Case]:
+def orthogonal_cases(request: SuiteOptions) -> Iterator[Case]:
     yield from (_case(request, shape, ragged=False) for shape in request.shapes([Shape(*size) for size in SIZES]))
     if not (request.n or request.dim or request.frequencies):
         yield from (_case(request, Shape(*size), ragged=True) for size in RAGGED)

@@ -11,7 +11,7 @@ import fedrf_kernels as fk
 
 from . import gram
 from .measure import Case, Entry
-from .request import Request
+from .request import SuiteOptions
 from .set_cases import geomloss
 from .sketch_cases import Shape, plain_sketch
 
@@ -30,12 +30,12 @@ def _five_gaussians(z: Tensor, _: Tensor) -> Tensor:
     return torch.exp(squares / (width * -torch.logspace(-2, 2, 5, 2, device=z.device)[:, None, None])).sum(0)
 
 
-def dan(request: Request, shape: Shape) -> PublishedLoss:
+def dan(request: SuiteOptions, shape: Shape) -> PublishedLoss:
     formulas: dict[str, gram.Loss] = {"pooled": partial(gram.pooled_mmd, _five_gaussians)}
     return PublishedLoss(request.samples(shape), fk.compat.MMDLoss(), formulas)
 
 
-def lmmd(request: Request, shape: Shape, classes: int = 31) -> PublishedLoss:
+def lmmd(request: SuiteOptions, shape: Shape, classes: int = 31) -> PublishedLoss:
     labels = torch.randint(classes, (shape.n,), device=request.device)
     probabilities = (3 * torch.randn(shape.n, classes, device=request.device)).softmax(1)
     loss = fk.compat.LMMDLoss(classes, gamma=40.0, max_iter=1)
@@ -51,7 +51,7 @@ def lmmd(request: Request, shape: Shape, classes: int = 31) -> PublishedLoss:
     return PublishedLoss(request.samples(shape), lambda x, y: loss(x, y, labels, probabilities), {"pooled": formula})
 
 
-def m3d(request: Request, shape: Shape, classes: int = 10, per_class: int = 10) -> PublishedLoss:
+def m3d(request: SuiteOptions, shape: Shape, classes: int = 10, per_class: int = 10) -> PublishedLoss:
     """``n`` real rows of each class stand against a few synthetic ones."""
     sigma, device = shape.dim**0.5, request.device
     synthetic, real = request.samples(Shape(classes * shape.n, shape.dim))
@@ -74,7 +74,7 @@ def _amplitude_and_phase(first: Tensor, second: Tensor) -> Tensor:
     return (first - second).view(2, -1).square().sum(0).add(1e-12).sqrt().mean()
 
 
-def ncfm(request: Request, shape: Shape) -> PublishedLoss:
+def ncfm(request: SuiteOptions, shape: Shape) -> PublishedLoss:
     """Each step draws fresh frequencies."""
     count, sigma = shape.num_frequencies, shape.dim**0.5
     synthetic, real = request.samples(shape)
@@ -93,7 +93,7 @@ def ncfm(request: Request, shape: Shape) -> PublishedLoss:
     return PublishedLoss([synthetic[: max(1, shape.n // 8)]], ours, {"fresh": formula})
 
 
-def moment_matching(request: Request, shape: Shape, sets: int = 64) -> PublishedLoss:
+def moment_matching(request: SuiteOptions, shape: Shape, sets: int = 64) -> PublishedLoss:
     """Tiny sets, each with the bandwidth of its own time step. The second side is a fixed teacher's."""
     x, y = (each.view(sets, shape.n, shape.dim) for each in request.samples(Shape(sets * shape.n, shape.dim)))
     sigmas = shape.dim**0.5 * (0.5 + torch.rand(sets, 1, device=request.device))
@@ -113,7 +113,7 @@ def moment_matching(request: Request, shape: Shape, sets: int = 64) -> Published
     return PublishedLoss([x], ours, {"differences": partial(formula, direct), "blocks": partial(formula, by_products)})
 
 
-def cell_energy(request: Request, shape: Shape, sets: int = 4) -> PublishedLoss:
+def cell_energy(request: SuiteOptions, shape: Shape, sets: int = 4) -> PublishedLoss:
     """Predicted sets of cells against observed ones."""
     x, y = (each.view(sets, shape.n, shape.dim) for each in request.samples(Shape(sets * shape.n, shape.dim)))
     loss, kernel = fk.compat.SamplesLoss("energy"), partial(gram.kernel_matrix, "energy", [1.0])
@@ -121,7 +121,7 @@ def cell_energy(request: Request, shape: Shape, sets: int = 4) -> PublishedLoss:
     return PublishedLoss([x], lambda x: loss(x, y.to(x.dtype)).mean(), formulas)
 
 
-def hsic(request: Request, shape: Shape, classes: int = 10) -> PublishedLoss:
+def hsic(request: SuiteOptions, shape: Shape, classes: int = 10) -> PublishedLoss:
     """Between features and their labels: tr(K H Y Yᵀ H)/n², with K by random features. One peer has the exact K."""
     x, sigma = request.samples(shape)[0], shape.dim**0.5
     targets = torch.nn.functional.one_hot(torch.arange(shape.n, device=request.device) % classes).float()
@@ -142,7 +142,7 @@ def hsic(request: Request, shape: Shape, classes: int = 10) -> PublishedLoss:
     return PublishedLoss([x], lambda x: features.sketch(x, centred(x)).square().sum(), formulas)
 
 
-LOSSES: dict[str, tuple[Callable[[Request, Shape], PublishedLoss], Shape]] = {
+LOSSES: dict[str, tuple[Callable[[SuiteOptions, Shape], PublishedLoss], Shape]] = {
     "DAN": (dan, Shape(32, 256)),
     "LMMD": (lmmd, Shape(32, 256)),
     "M3D": (m3d, Shape(128, 2048)),
@@ -153,7 +153,7 @@ LOSSES: dict[str, tuple[Callable[[Request, Shape], PublishedLoss], Shape]] = {
 }
 
 
-def published_cases(request: Request) -> Iterator[Case]:
+def published_cases(request: SuiteOptions) -> Iterator[Case]:
     for name, (make, standard) in LOSSES.items():
         for shape in request.shapes([standard]):
             loss = make(request, shape)

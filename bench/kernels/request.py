@@ -11,7 +11,7 @@ from .measure import Entry
 from .sketch_cases import PEERS, Shape
 
 
-class Request(NamedTuple):
+class SuiteOptions(NamedTuple):
     """The flags that were given. A suite obeys those that its row in ``cli.SUITES`` names, and is refused any other."""
 
     device: torch.device

@@ -10,7 +10,7 @@ import fedrf_kernels as fk
 
 from . import gram
 from .measure import FORWARD, Case, Entry
-from .request import Request
+from .request import SuiteOptions
 from .sketch_cases import Shape
 
 _BATCHES = ((256, 16, 3), (64, 32, 64), (16, 128, 256), (32, 32, 2048), (8, 500, 3), (4, 512, 2000))
@@ -33,7 +33,7 @@ def _torchmetrics(x: Tensor, y: Tensor) -> Tensor:
     return metric.compute()[0]
 
 
-def _batches(request: Request) -> Iterator[Case]:
+def _batches(request: SuiteOptions) -> Iterator[Case]:
     for batch, n, dim in _BATCHES:
         inputs = [each.view(batch, n, dim) for each in request.samples(Shape(batch * n, dim))]
         for kernel in ("gaussian", "energy"):
@@ -45,7 +45,7 @@ def _batches(request: Request) -> Iterator[Case]:
             yield Case(kernel, inputs, request.chosen(ours, peers), Shape(n, dim).facts() | {"batch": batch})
 
 
-def _many_classes(request: Request, dim: int) -> Case:
+def _many_classes(request: SuiteOptions, dim: int) -> Case:
     """Ours gets labels. The peer gets the rows already stacked by class."""
     classes, device = 100, request.device
     x, y = request.samples(Shape(30 * classes, dim))
@@ -63,7 +63,7 @@ def _many_classes(request: Request, dim: int) -> Case:
     return Case("classes", [x[: 10 * classes], y], entries, Shape(40 * classes, dim, groups=classes).facts(), ours)
 
 
-def _between(request: Request, n: int, dim: int) -> Case:
+def _between(request: SuiteOptions, n: int, dim: int) -> Case:
     groups = torch.arange(n, device=request.device) % 8
     ours = Entry("between", lambda: partial(fk.MMDLoss(method="exact").between, groups=groups, num_groups=8))
     peers = gram.eager_and_compiled(
@@ -74,7 +74,7 @@ def _between(request: Request, n: int, dim: int) -> Case:
     )
 
 
-def set_cases(request: Request) -> Iterator[Case]:
+def set_cases(request: SuiteOptions) -> Iterator[Case]:
     yield from _batches(request)
     yield from (_many_classes(request, dim) for dim in (256, 768))
     yield from (_between(request, n, dim) for n, dim in ((64, 32), (256, 256), (1024, 128), (512, 2048)))

@@ -1,4 +1,4 @@
-"""Measure ‖ΣᵀΣ − K‖₂ and |RF-MMD − MMD| against N and n, and draw them beside the slides' bounds with C = 1."""
+"""Measure ‖ΣᵀΣ − K‖₂ and |RF-MMD − MMD| against N and n, and draw them beside the paper's bounds with C = 1."""
 
 import argparse
 import math
@@ -40,10 +40,10 @@ def draw(rows: pd.DataFrame) -> Figure:
     curves = {
         "‖ΣᵀΣ − K‖₂": {
             "matrix_error": "measured",
-            "matrix_bound": "slides",
+            "matrix_bound": "published bound",
             "matrix_bound_root": "‖K‖₂ under the root",
         },
-        "|RF-MMD − MMD|": {"mmd_error": "measured", "mmd_bound": "slides"},
+        "|RF-MMD − MMD|": {"mmd_error": "measured", "mmd_bound": "published bound"},
     }
     figure = Figure(figsize=(13, 3.2), layout="constrained")
     panels = iter(figure.subplots(1, 4))

@@ -11,7 +11,7 @@ import fedrf_kernels as fk
 from fedrf_kernels._features.frequencies import Draw, Recipe, draw_anew
 from fedrf_kernels._features.kernels import KERNELS
 from fedrf_kernels._losses.dispatch import solve
-from fedrf_kernels._losses.problem import Problem, Settings
+from fedrf_kernels._losses.problem import Problem, LossSettings
 from fedrf_kernels._sketch import hadamard, proven
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -111,7 +111,7 @@ class LossVariant(NamedTuple):
         y = x.new_empty((0, self.dim)) if y is None else y
         problem = Problem(x, y, x_weights, y_weights, x_labels, y_labels, 1 if x_labels is None else 10, mix)
         estimator, unbiased = "exact" if self.kernel else "random", self.options == "soft labels"
-        settings = Settings(self.kernel or "gaussian", unbiased, estimator, draw, backend=backend)
+        settings = LossSettings(self.kernel or "gaussian", unbiased, estimator, draw, backend=backend)
         fixed = "median" if self.options in ("the median", "sets") else (0.7 * self.dim**0.5, 2 * self.dim**0.5)
         return solve(problem, fixed if sigmas is None else sigmas, settings)[0]
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .encoding import Fences, bounded, gap_as_category
+from .encoding import ClippingLimits, bounded, gap_as_category
 
 _MOST_QUANTILES = 1024
 _COLUMNS_AT_ONCE = 64
@@ -63,7 +63,7 @@ def column_distances(reference: Tensor, reference_quantiles: Tensor, window: Ten
     x = reference_quantiles.T
     y = quantiles(window).T
     # One wild cell would outweigh all others in a mean distance. So they count by their share, as gaps do.
-    fences = Fences.of(x).union(Fences.of(y))
+    fences = ClippingLimits.of(x).union(ClippingLimits.of(y))
     x_is_wild = (x < fences.low) | (x > fences.high)
     y_is_wild = (y < fences.low) | (y > fences.high)
     wild = _share_distance(_share(x_is_wild), _share(y_is_wild))

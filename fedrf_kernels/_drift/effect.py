@@ -14,7 +14,7 @@ import math
 import torch
 from torch import Tensor
 
-from .encoding import Encoding, Fences, bounded, common_categories
+from .encoding import Encoding, ClippingLimits, bounded, common_categories
 
 _MOST_ROWS = 1000  # Of each side, and of each period.
 
@@ -51,7 +51,7 @@ def _in_standard_deviations(reference: Tensor, window: Tensor, categorical: list
     }
     return dataclasses.replace(
         encoding,
-        fences=encoding.fences.union(Fences.of(numbers)),
+        fences=encoding.fences.union(ClippingLimits.of(numbers)),
         spread=deviation.where(encoding.fences.high > encoding.fences.low, size),
         has_gaps=encoding.has_gaps | numbers.isnan().any(0),
         categories=categories,

@@ -21,7 +21,7 @@ def bounded(values: Tensor) -> Tensor:
     return values.double().clamp(-_LARGEST, _LARGEST)
 
 
-class Fences(NamedTuple):
+class ClippingLimits(NamedTuple):
     """For each column, the limits beyond which a cell is wild. They are NaN for an empty column."""
 
     low: Tensor
@@ -40,9 +40,9 @@ class Fences(NamedTuple):
         radius = _FENCE_FACTOR * distances.gather(1, quartile)[:, 0]
         return cls(median - radius, median + radius)
 
-    def union(self, other: "Fences") -> "Fences":
+    def union(self, other: "ClippingLimits") -> "ClippingLimits":
         """Within these, a cell is wild only if it is so for both samples. A shift of a whole sample is kept."""
-        return Fences(self.low.fmin(other.low), self.high.fmax(other.high))
+        return ClippingLimits(self.low.fmin(other.low), self.high.fmax(other.high))
 
     def clip(self, rows: Tensor) -> Tensor:
         return rows.clamp(self.low, self.high)
@@ -66,7 +66,7 @@ class Encoding:
 
     numeric: Tensor
     """The positions of the columns of numbers. The next four fields have an entry for each of those."""
-    fences: Fences
+    fences: ClippingLimits
     mean: Tensor
     spread: Tensor
     has_gaps: Tensor
@@ -78,7 +78,7 @@ class Encoding:
         """For ``bounded`` rows."""
         numeric = numeric_columns(rows.shape[1], categorical)
         values = rows[:, numeric]
-        fences = Fences.of(values)
+        fences = ClippingLimits.of(values)
         clipped = fences.clip(values)
         mean = clipped.nanmean(0)
         # A few foreign rows move the mean absolute deviation less than they would a standard deviation.

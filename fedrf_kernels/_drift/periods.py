@@ -15,7 +15,7 @@ from torch import Tensor
 from .._statistics.inputs import column_labels, is_frame, quoted
 from .encoding import bounded
 from .signals import signals
-from .table import Column
+from .table import FrameColumn
 from .unusual import size_weights, standard_scores
 
 _MOST_RELATED_COLUMNS = 128
@@ -76,7 +76,7 @@ def _has_cells(column: Any, cells: list[str]) -> bool:
 
 
 def _number_periods(values: Any) -> Tensor:
-    codes = torch.from_numpy(Column("argument periods", values).categories())
+    codes = torch.from_numpy(FrameColumn("argument periods", values).categories())
     if codes.isnan().any():
         row = int(codes.isnan().nonzero()[0])
         raise ValueError(f"periods has a gap in row {row} (counting from 0). Fill it in, or leave the row out.")
@@ -104,7 +104,7 @@ def notes_on_window(window: Any, period_column: str | None) -> list[str]:
     labels = column_labels("window", window)
     if period_column is None or period_column not in labels:
         return []
-    codes = Column(f"window's column {period_column!r}", window[labels[period_column]]).categories()
+    codes = FrameColumn(f"window's column {period_column!r}", window[labels[period_column]]).categories()
     count = len(np.unique(codes))
     if count < 2:
         return []

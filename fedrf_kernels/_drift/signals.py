@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from .columns import centred_ranks, quantiles
-from .encoding import Encoding, Fences, bounded, numeric_columns
+from .encoding import Encoding, ClippingLimits, bounded, numeric_columns
 from .unusual import mean_of_others, score_distances, score_summaries, size_weights
 
 _BINS = 10
@@ -121,7 +121,7 @@ def _means_and_spreads(numbers: list[Tensor]) -> tuple[Tensor, Tensor]:
     """Each period's means and mean absolute deviations, with the cells clipped that are wild within it."""
     means, spreads = [], []
     for rows in numbers:
-        clipped = Fences.of(rows).clip(rows)
+        clipped = ClippingLimits.of(rows).clip(rows)
         # Measured from a cell of its own, a constant column has no rounding error that could pass for a spread.
         origin = clipped.nanmedian(0).values
         offsets = clipped - origin

@@ -26,7 +26,7 @@ _DATE_TEXT = re.compile(
 )
 
 
-class Table(NamedTuple):
+class ReferenceTable(NamedTuple):
     rows: Tensor
     """``(n, columns)``."""
     columns: list[str]
@@ -38,7 +38,7 @@ class Table(NamedTuple):
     """What the user should be told about the reading."""
 
 
-def read_reference(frame: Any, period_column: str | None) -> Table:
+def read_reference(frame: Any, period_column: str | None) -> ReferenceTable:
     """Decide for each column whether it holds numbers, categories or dates, and read all but the dates."""
     values: dict[str, np.ndarray] = {}
     categorical: list[int] = []
@@ -47,7 +47,7 @@ def read_reference(frame: Any, period_column: str | None) -> Table:
     for name, label in column_labels("reference", frame).items():
         if name == period_column:
             continue
-        column = Column(f"reference's column {name!r}", frame[label])
+        column = FrameColumn(f"reference's column {name!r}", frame[label])
         if column.holds_dates():
             dates.append(name)
         elif column.holds_categories():
@@ -59,7 +59,7 @@ def read_reference(frame: Any, period_column: str | None) -> Table:
         raise ValueError("The reference has no column to compare. Dates and the periods are left out.")
     if dates:
         notes.append(f"Left out of the comparison, as every new window has new dates: {quoted(dates)}.")
-    return Table(_stacked(values), list(values), categorical, dates, notes)
+    return ReferenceTable(_stacked(values), list(values), categorical, dates, notes)
 
 
 def read_window(
@@ -71,7 +71,7 @@ def read_window(
     values: dict[str, np.ndarray] = {}
     notes: list[str] = []
     for position, name in enumerate(columns):
-        column = Column(f"window's column {name!r}", frame[labels[name]])
+        column = FrameColumn(f"window's column {name!r}", frame[labels[name]])
         values[name] = column.categories() if position in categorical else column.numbers(notes)
     return _stacked(values), notes
 
@@ -80,7 +80,7 @@ def _stacked(values: dict[str, np.ndarray]) -> Tensor:
     return torch.from_numpy(np.stack(list(values.values()), axis=1))
 
 
-class Column:
+class FrameColumn:
     """One column of a DataFrame, or any other vector. ``name`` is what messages call it."""
 
     def __init__(self, name: str, values: Any) -> None:

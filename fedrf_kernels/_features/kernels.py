@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 
-class Kernel(NamedTuple):
+class KernelFunction(NamedTuple):
     profile: Callable[[Tensor], tuple[Tensor, Tensor]]
     """k(t) − 1 without cancellation, and dk/dt. A constant changes no MMD, since its coefficients sum to 0."""
     tail: Callable[[np.random.RandomState, int], np.ndarray] | None = None
@@ -92,17 +92,17 @@ def _student(degrees: int) -> Callable[[np.random.RandomState, int], np.ndarray]
 
 # Saved modules and the C++ code name a kernel by its position here: add new ones at the end.
 KERNELS = {
-    "gaussian": Kernel(_gaussian, lambda random, count: np.ones(count)),
-    "laplacian": Kernel(_laplacian, _student(1), cusp=True),
-    "matern32": Kernel(_matern32, _student(3)),
-    "matern52": Kernel(_matern52, _student(5)),
-    "rational_quadratic": Kernel(
+    "gaussian": KernelFunction(_gaussian, lambda random, count: np.ones(count)),
+    "laplacian": KernelFunction(_laplacian, _student(1), cusp=True),
+    "matern32": KernelFunction(_matern32, _student(3)),
+    "matern52": KernelFunction(_matern52, _student(5)),
+    "rational_quadratic": KernelFunction(
         _rational_quadratic, lambda random, count: np.sqrt(random.standard_exponential(count))
     ),
-    "inverse_multiquadric": Kernel(_inverse_multiquadric, lambda random, count: np.sqrt(random.chisquare(1, count))),
-    "energy": Kernel(_energy, cusp=True),
-    "linear": Kernel(_linear, of_products=True),
-    "polynomial": Kernel(_polynomial, of_products=True),
+    "inverse_multiquadric": KernelFunction(_inverse_multiquadric, lambda random, count: np.sqrt(random.chisquare(1, count))),
+    "energy": KernelFunction(_energy, cusp=True),
+    "linear": KernelFunction(_linear, of_products=True),
+    "polynomial": KernelFunction(_polynomial, of_products=True),
 }
 NAMES = tuple(KERNELS)
 _ALIASES = {"rbf": "gaussian", "imq": "inverse_multiquadric"}

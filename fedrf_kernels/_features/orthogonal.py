@@ -10,7 +10,7 @@ import numpy as np
 from .._sketch.hadamard import CHUNK, MEAN_SQUARE, padded_count
 
 
-class Layout(NamedTuple):
+class TransformLayout(NamedTuple):
     """The sizes of a transform; see ``_sketch.hadamard``."""
 
     block: int
@@ -26,7 +26,7 @@ def _power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
-def transform_layout(count: int, dim: int) -> Layout | None:
+def transform_layout(count: int, dim: int) -> TransformLayout | None:
     """None where a dense matrix serves better."""
     if dim <= 32 or count <= 32:  # The dense kernel is as fast here.
         return None
@@ -39,7 +39,7 @@ def transform_layout(count: int, dim: int) -> Layout | None:
     # A transform that drops many of its outputs is far from orthogonal. A small matrix is then worth its cost.
     if dim <= count < min(1024, 31 / 32 * max(slots, width)):
         return None
-    return Layout(block, width, slots)
+    return TransformLayout(block, width, slots)
 
 
 def _signs(random: np.random.RandomState, count: int) -> np.ndarray:
@@ -61,7 +61,7 @@ def draw_rotation(random: np.random.RandomState, count: int, dim: int) -> tuple[
     return np.ascontiguousarray(q if count >= dim else q.T), _lengths(random, count, degrees)
 
 
-def draw_plan(random: np.random.RandomState, count: int, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
+def draw_plan(random: np.random.RandomState, count: int, layout: TransformLayout) -> tuple[np.ndarray, np.ndarray]:
     """A transform's plan, and the lengths that make each row of its Ω very nearly standard normal."""
     block, width, slots = layout
     plan = np.zeros(layout.plan_length(count), np.int32)

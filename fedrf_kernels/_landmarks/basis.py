@@ -47,7 +47,7 @@ class Features(NamedTuple):
     """c, likewise"""
 
 
-class Moments(NamedTuple):
+class LandmarkSums(NamedTuple):
     """Sums over rows with weights a. They give the estimate for any other row's pairs with all of those."""
 
     rows: Tensor
@@ -66,8 +66,8 @@ class Moments(NamedTuple):
         kernel = torch.cat([features.kernel, ones, features.to_center], -1)
         return cls(weighted @ features.rows, weighted @ span, weights @ kernel)
 
-    def plus(self, other: "Moments", factor: float = 1.0) -> "Moments":
-        return Moments(*(ours.add(theirs, alpha=factor) for ours, theirs in zip(self, other, strict=True)))
+    def plus(self, other: "LandmarkSums", factor: float = 1.0) -> "LandmarkSums":
+        return LandmarkSums(*(ours.add(theirs, alpha=factor) for ours, theirs in zip(self, other, strict=True)))
 
 
 class Sums(NamedTuple):
@@ -81,7 +81,7 @@ class Sums(NamedTuple):
     """Σ aⱼ f′(qᵢⱼ) qᵢⱼ, its derivative by log γ, ``(rows, 1)``"""
 
 
-def estimate_sums(features: Features, moments: Moments) -> Sums:
+def estimate_sums(features: Features, moments: LandmarkSums) -> Sums:
     pulls = features.slope @ moments.rows
     span, mass, norms = (features.slope @ moments.span).split([features.span.shape[-1], 1, 1], -1)
     along = (pulls * features.rows).sum(-1, keepdim=True)

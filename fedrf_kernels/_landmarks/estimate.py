@@ -23,7 +23,7 @@ from .._runtime.library import define
 from .._runtime.modes import no_autocast
 from .._runtime.rows import CENTER_ROWS, column_medians
 from .._runtime.scratch import working_bytes
-from .basis import SAMPLE_PER_LANDMARK, Basis, Features, Moments, estimate_pairs, estimate_sums, landmark_count
+from .basis import SAMPLE_PER_LANDMARK, Basis, Features, LandmarkSums, estimate_pairs, estimate_sums, landmark_count
 from .deal import deal, most_copies
 
 
@@ -32,16 +32,17 @@ def landmark_form(
 ) -> Tensor:
     """``members`` marks the clique's rows. ``x_rows`` counts x's if each side has equal weights, and is else 0."""
     needs = gradient_needs((z, left, right, gammas))
+    *_, needs_right, needs_gammas = needs
     size = landmark_count(kernel, gammas.shape[0])
 
     def compute(*tensors: Tensor | None) -> Sequence[Tensor]:
-        return _operator(*tensors, kernel, size, x_rows, needs[2])
+        return _operator(*tensors, kernel, size, x_rows, needs_right)
 
     def gradients(inputs: Tensors) -> Sequence[Tensor]:
-        return _estimate(*inputs, kernel, size, x_rows, needs[2])[1:]  # type: ignore[arg-type, call-arg]
+        return _estimate(*inputs, kernel, size, x_rows, needs_right)[1:]  # type: ignore[arg-type, call-arg]
 
     # The landmarks estimate the bandwidths' mean kernel. To learn the bandwidths, each needs an estimate of its own.
-    parts = gammas.split(1) if needs[3] else [gammas]
+    parts = gammas.split(1) if needs_gammas else [gammas]
     values = [
         with_gradients(compute, curvature_of(gradients), needs, z, left, right, each, members, key) for each in parts
     ]
@@ -86,13 +87,13 @@ def _estimate(
     moments, far = None, []
     for rows, some in zip(z.split(step), factors.split(step), strict=True):
         features = describe(rows)
-        part = Moments.of(features, some.mT.unsqueeze(1))
+        part = LandmarkSums.of(features, some.mT.unsqueeze(1))
         moments = part if moments is None else moments.plus(part)
         far.append(basis.is_far(features.norms)[:, 0])
     assert moments is not None
     outliers = _first_outliers(torch.cat(far) & dealt, size) if kernel == "energy" else None
 
-    totals = _Totals(torch.zeros_like(z), left.new_zeros(factors.shape), left.new_zeros(()))
+    totals = _RunningSums(torch.zeros_like(z), left.new_zeros(factors.shape), left.new_zeros(()))
     for seats, taken in zip(cards.seats.split(step // size), cards.taken.split(step // size), strict=True):
         rows = seats.flatten()
         share = (taken.flatten() / cards.copies[rows].clamp_min(1).to(z.dtype))[:, None]
@@ -105,7 +106,7 @@ def _estimate(
         gradient = (estimated.gradient[:groups] * own_left.mT.unsqueeze(2)).sum(0) + missed.gradient
         potentials = (estimated.potential.squeeze(2).mT + missed.potentials) * share
         stretch = (estimated.stretch[:groups].squeeze(2).mT * own_left).sum(dtype=left.dtype) + missed.stretch
-        totals = totals.plus(rows, _Totals(gradient, potentials, stretch))
+        totals = totals.plus(rows, _RunningSums(gradient, potentials, stretch))
     if outliers is not None:
         rows, share = outliers.seats, outliers.taken[:, None]
         own_left, ones = left[rows].to(z.dtype) * share, torch.ones_like(cards.factors)
@@ -115,7 +116,7 @@ def _estimate(
     return (left * by_left).sum(), 2 * totals.gradient, by_left, by_right, totals.stretch / gammas
 
 
-class _Totals(NamedTuple):
+class _RunningSums(NamedTuple):
     gradient: Tensor
     """Half of each row's."""
     potentials: Tensor
@@ -123,10 +124,10 @@ class _Totals(NamedTuple):
     stretch: Tensor
     """The form's derivative by log γ."""
 
-    def plus(self, rows: Tensor, part: "_Totals") -> "_Totals":
+    def plus(self, rows: Tensor, part: "_RunningSums") -> "_RunningSums":
         add_rows = torch.index_add if torch.is_grad_enabled() else Tensor.index_add_
         potentials = add_rows(self.potentials, 0, rows, part.potentials.to(self.potentials.dtype))
-        return _Totals(add_rows(self.gradient, 0, rows, part.gradient), potentials, self.stretch + part.stretch)
+        return _RunningSums(add_rows(self.gradient, 0, rows, part.gradient), potentials, self.stretch + part.stretch)
 
 
 class _Outliers(NamedTuple):
@@ -142,7 +143,7 @@ def _first_outliers(far: Tensor, size: int) -> _Outliers:
     return _Outliers(far & (running <= size), seats, numbers <= running[-1])
 
 
-def _missed(features: Features, left: Tensor, factors: Tensor, counts: Tensor, kernel: str, gammas: Tensor) -> _Totals:
+def _missed(features: Features, left: Tensor, factors: Tensor, counts: Tensor, kernel: str, gammas: Tensor) -> _RunningSums:
     """What the landmarks miss on the pairs within blocks, each pair taken ``counts`` times."""
     size = counts.shape[-1]
     blocks = Features(*(each.unflatten(0, (-1, size)) for each in features))
@@ -158,7 +159,7 @@ def _missed(features: Features, left: Tensor, factors: Tensor, counts: Tensor, k
     potentials = ((similarity - estimated_similarity) * counts) @ factors
     slopes = (slope - estimated_slope) * (counts * apart) * (left @ factors[..., : left.shape[2]].mT)
     gradient = 2 * (slopes.sum(2, keepdim=True) * blocks.rows - slopes @ blocks.rows)
-    return _Totals(gradient.flatten(0, 1), potentials.flatten(0, 1), (slopes * squares).sum())
+    return _RunningSums(gradient.flatten(0, 1), potentials.flatten(0, 1), (slopes * squares).sum())
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, ...]:

@@ -12,7 +12,7 @@ from .._runtime.modes import eager, readable
 from .advice import BandwidthWatch
 from .dispatch import solve, trains
 from .gradient_error import gradient_error
-from .problem import Problem, Settings, pair_problem
+from .problem import Problem, LossSettings, pair_problem
 from .ranks import Ranks
 
 
@@ -106,15 +106,15 @@ class Loss(FrequencyModule):
         """The same for a call that counts."""
         return self._estimator_for(problem)
 
-    def _settings(self, problem: Problem, estimator: str, training: bool) -> Settings:
+    def _settings(self, problem: Problem, estimator: str, training: bool) -> LossSettings:
         """``training`` says whether this call counts as a step, which uses up a draw."""
         draws, device = self._frequencies, problem.x.device
         if estimator == "exact":
-            return Settings(draws.recipe.kernel, self.unbiased)
+            return LossSettings(draws.recipe.kernel, self.unbiased)
         if estimator == "landmarks":
-            return Settings(self.kernel, self.unbiased, estimator, key=draws.landmark_key(device, training))
+            return LossSettings(self.kernel, self.unbiased, estimator, key=draws.landmark_key(device, training))
         draw = draws.get(problem.x.shape[-1], device, training and trains(problem, self.bandwidth))
-        return Settings(self.kernel, self.unbiased, estimator, draw, ranks=self._ranks)
+        return LossSettings(self.kernel, self.unbiased, estimator, draw, ranks=self._ranks)
 
     def _solve(self, problem: Problem) -> Tensor:
         bandwidth = self.bandwidth

@@ -11,8 +11,9 @@ from .problem import Problem
 METHODS = ("auto", "exact", "landmarks", "random")
 _PREMIUM = 1.5  # Being exact may take so many times as long.
 ALWAYS_EXACT = 512  # Pooled rows, up to which the costs below need no look.
-# Pooled rows up to which a GPU stays exact. This is an estimate: the fused exact loss should then take about as long
-# as Python takes to launch the landmarks' operations.
+# Pooled rows up to which a GPU stays exact. Both are estimates. Random features take about as many launches as the
+# exact loss, so they win once its arithmetic shows. Landmarks are composed of many operations, and win later.
+_EXACT_BEFORE_RANDOM_ON_GPU = 4096
 _EXACT_ON_GPU = 6000
 FIXED_LANDMARKS = 128  # Of a fixed side, for each class. It has no second pass over its rows to pay for them.
 _MOVING_ROWS = 100  # `against` chooses before it sees any, and assumes so many.
@@ -49,7 +50,7 @@ def landmarks_pay(problem: Problem, kernel: str, bands: int) -> bool:
 def random_features_pay(problem: Problem, count: int) -> bool:
     rows, dim = problem.rows, problem.x.shape[-1]
     if not problem.x.is_cpu:
-        return rows > _EXACT_ON_GPU
+        return rows > _EXACT_BEFORE_RANDOM_ON_GPU
     per_row = count * (0.55 + 0.015 * dim) if transform_layout(count, dim) is None else 0.6 * count + 1.7 * dim
     per_class = 0 if problem.x_labels is None else 0.05 * count * problem.classes
     return _exact_nanoseconds(problem, _pairs_and_cliques(problem)[0]) > _PREMIUM * rows * (per_row + per_class)

@@ -19,7 +19,7 @@ from .._sketch.function import centered_sketch, to_origin
 from .._sketch.hadamard import project
 from .groups import Groups, Mix, coefficients, loss_of_means, make_groups, make_mix
 from .pool import Pool
-from .problem import Problem, Settings
+from .problem import Problem, LossSettings
 from .spread import without_scaling
 
 
@@ -34,7 +34,7 @@ class _Prepared(NamedTuple):
 
 
 def composed_loss(
-    problem: Problem, sigmas: Tensor | None, settings: Settings, scale_free: bool
+    problem: Problem, sigmas: Tensor | None, settings: LossSettings, scale_free: bool
 ) -> tuple[Tensor, Tensor]:
     """The loss in float64, and its first bandwidth. No ``sigmas`` stand for the median."""
     if problem.has_sets and settings.estimator != "exact":
@@ -80,7 +80,7 @@ def _nan_unless_finite(z: Tensor) -> Tensor:
     return (z.detach() * 0).sum((1, 2))
 
 
-def _over_pairs(prepared: _Prepared, settings: Settings) -> Tensor:
+def _over_pairs(prepared: _Prepared, settings: LossSettings) -> Tensor:
     problem, groups, pool, _ = prepared
     sums = groups.sums(problem)
     mix, nan_if_empty = make_mix(problem, sums, settings.unbiased)
@@ -102,7 +102,7 @@ def _in_order(order: Tensor, *tensors: Tensor) -> list[Tensor]:
     return [each.take_along_dim(order[..., None], 1) for each in tensors]
 
 
-def _exact(prepared: _Prepared, z: Tensor, left: Tensor, right: Tensor, settings: Settings) -> Tensor:
+def _exact(prepared: _Prepared, z: Tensor, left: Tensor, right: Tensor, settings: LossSettings) -> Tensor:
     problem = prepared.problem
     cliques = row_cliques(problem, prepared.groups)
     known_from = problem.rows if problem.y_within is None or cliques is not None else problem.x.shape[1]
@@ -112,7 +112,7 @@ def _exact(prepared: _Prepared, z: Tensor, left: Tensor, right: Tensor, settings
     return quadratic_form(z, left, right, prepared.sigmas**-2, cliques, settings.kernel, settings.unbiased, known_from)
 
 
-def _landmarks(prepared: _Prepared, z: Tensor, left: Tensor, right: Tensor, settings: Settings) -> Tensor:
+def _landmarks(prepared: _Prepared, z: Tensor, left: Tensor, right: Tensor, settings: LossSettings) -> Tensor:
     """Each class gets landmarks and blocks of its own."""
     problem, groups, pool, sigmas = prepared
     assert settings.key is not None
@@ -142,7 +142,7 @@ def _by_group(problem: Problem, x_part: Tensor, y_part: Tensor) -> Tensor:
     return x_part[:, None] if problem.mix == "groups" else torch.stack([x_part, y_part], 2)
 
 
-def _linear(prepared: _Prepared, settings: Settings) -> Tensor:
+def _linear(prepared: _Prepared, settings: LossSettings) -> Tensor:
     problem, groups, pool, sigmas = prepared
     mix, nan_if_empty = make_mix(problem, groups.sums(problem), settings.unbiased)
     z = pooled_rows(problem, groups, pool).to(sigmas.dtype)
@@ -158,7 +158,7 @@ def _linear(prepared: _Prepared, settings: Settings) -> Tensor:
     return value * (sigmas**-2).mean(1) + nan_if_empty + _nan_unless_finite(z)
 
 
-def _random(prepared: _Prepared, settings: Settings) -> Tensor:
+def _random(prepared: _Prepared, settings: LossSettings) -> Tensor:
     """‖Σℓ‖², for one set."""
     problem, groups, pool, sigmas = prepared
     assert settings.draw is not None

@@ -11,7 +11,7 @@ from .._runtime.modes import needs_gradient, result_dtype, widest_dtype
 from .advice import warn_of_laplacian_gradient
 from .composed import composed_loss
 from .fused import fused_loss
-from .problem import Problem, Settings
+from .problem import Problem, LossSettings
 
 
 class Estimator(NamedTuple):
@@ -30,7 +30,7 @@ TABLE = {
 }
 
 
-def solve(problem: Problem, bandwidth: Given | str, settings: Settings) -> tuple[Tensor, Tensor | None]:
+def solve(problem: Problem, bandwidth: Given | str, settings: LossSettings) -> tuple[Tensor, Tensor | None]:
     """The loss, and the median distance if that is its bandwidth."""
     x = problem.x
     if isinstance(bandwidth, str) and not has_bandwidth(settings.kernel):
@@ -53,7 +53,7 @@ def solve(problem: Problem, bandwidth: Given | str, settings: Settings) -> tuple
     return value, median if by_median else None
 
 
-def _is_fused(settings: Settings, backend: str) -> bool:
+def _is_fused(settings: LossSettings, backend: str) -> bool:
     # Ranks meet between the sketches and the loss. On a GPU, the linear kernel is two thin products as it stands.
     exception = settings.ranks is not None or (backend == "triton" and settings.kernel == "linear")
     return backend in TABLE[settings.estimator].fused_on and not exception
@@ -67,7 +67,7 @@ def _check_sets_of_bandwidths(problem: Problem, bandwidth: Tensor) -> None:
         )
 
 
-def _check_random_features(problem: Problem, bandwidth: Given | str, settings: Settings) -> None:
+def _check_random_features(problem: Problem, bandwidth: Given | str, settings: LossSettings) -> None:
     assert settings.draw is not None
     check_bands(count_bands(bandwidth), settings.draw.tail.shape[0])
     if settings.kernel == "laplacian" and trains(problem, bandwidth):

@@ -10,7 +10,7 @@ from .._features.bandwidth import Given
 from .._features.frequencies import Frequencies, make_recipe
 from .._runtime.modes import result_dtype, widest_dtype
 from .dispatch import solve, trains
-from .problem import Problem, Settings, pair_problem
+from .problem import Problem, LossSettings, pair_problem
 from .ranks import Ranks
 
 
@@ -46,9 +46,9 @@ class DropIn(nn.Module):
 
     def _mmd(self, problem: Problem, bandwidth: Given, unbiased: bool = False) -> Tensor:
         if self._frequencies is None:
-            return solve(problem, bandwidth, Settings(self._kernel, unbiased))[0]
+            return solve(problem, bandwidth, LossSettings(self._kernel, unbiased))[0]
         draw = self._frequencies.get(problem.x.shape[-1], problem.x.device, trains(problem, bandwidth))
-        return solve(problem, bandwidth, Settings(self._kernel, unbiased, "random", draw, ranks=self._ranks))[0]
+        return solve(problem, bandwidth, LossSettings(self._kernel, unbiased, "random", draw, ranks=self._ranks))[0]
 
     def _scatter(self, problem: Problem) -> tuple[Tensor, Tensor | int]:
         """Σ‖z − mean‖² over the pooled rows of all ranks, detached, or 1 if that is 0; and their number."""

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .._features.bandwidth import Given, as_vector, count_bands
-from .._landmarks.basis import SAMPLE_PER_LANDMARK, Basis, Moments, estimate_sums
+from .._landmarks.basis import SAMPLE_PER_LANDMARK, Basis, LandmarkSums, estimate_sums
 from .._landmarks.deal import random_integers, scramble
 from .._landmarks.estimate import chunk_rows
 from .._runtime.modes import no_autocast, readable, result_dtype, widest_dtype
@@ -24,7 +24,7 @@ from .choice import ALWAYS_EXACT, FIXED_LANDMARKS, fresh_rows, landmarks_pay
 from .dispatch import solve
 from .groups import make_groups, make_mix, unbiased_gain
 from .pool import Pool
-from .problem import Problem, Settings
+from .problem import Problem, LossSettings
 
 
 class _Class(NamedTuple):
@@ -56,7 +56,7 @@ def _rows_of(y: Tensor, members: _Class) -> Tensor:
     return y if len(members.rows) == len(y) else y[members.rows]
 
 
-def own_pairs(fixed: Problem, sigmas: Given, settings: Settings) -> Tensor:
+def own_pairs(fixed: Problem, sigmas: Given, settings: LossSettings) -> Tensor:
     """Each class's mean of k − 1 over y's own pairs, ``(classes,)`` in float64."""
     within = fixed.y.new_zeros(fixed.classes, dtype=widest_dtype(fixed.y.device))
     for members in _classes(fixed, settings.unbiased):
@@ -75,14 +75,14 @@ class FixedLandmarks(NamedTuple):
     labels: Tensor
     centers: Tensor
     basis: Basis
-    moments: Moments
+    moments: LandmarkSums
     rows: Tensor
     """The numbers of all classes' rows, one class after another."""
     running_weights: Tensor
     """For those: from 0 to 1 through the first class, from 1 to 2 through the second, and so on."""
 
     @classmethod
-    def of(cls, fixed: Problem, sigmas: Given, settings: Settings) -> Self:
+    def of(cls, fixed: Problem, sigmas: Given, settings: LossSettings) -> Self:
         assert settings.key is not None
         y, dtype, kernel = fixed.y, result_dtype(fixed.y.dtype), settings.kernel
         gammas = as_vector(sigmas, dtype, y.device) ** -2
@@ -99,17 +99,17 @@ class FixedLandmarks(NamedTuple):
             step = chunk_rows(y.shape[1], FIXED_LANDMARKS) // 4
             total = None
             for some, weights in zip(members.rows.split(step), members.weights.split(step), strict=True):
-                part = Moments.of(basis.describe(y[some] - center, kernel, gammas), weights.to(dtype)[None])
+                part = LandmarkSums.of(basis.describe(y[some] - center, kernel, gammas), weights.to(dtype)[None])
                 total = part if total is None else total.plus(part)
             centers.append(center)
             bases.append(basis)
             sums.append(total)
         labels = torch.tensor([each.label for each in classes], device=y.device)
         all_bases = Basis(*map(torch.stack, zip(*bases, strict=True)))
-        all_moments = Moments(*map(torch.stack, zip(*sums, strict=True)))
+        all_moments = LandmarkSums(*map(torch.stack, zip(*sums, strict=True)))
         return cls(labels, torch.stack(centers), all_bases, all_moments, rows, running)
 
-    def loss(self, problem: Problem, sigmas: Given, settings: Settings, watch: BandwidthWatch) -> Tensor:
+    def loss(self, problem: Problem, sigmas: Given, settings: LossSettings, watch: BandwidthWatch) -> Tensor:
         assert settings.key is not None
         classes = len(self.labels)
         fresh = problem.y[_draw(self.rows, self.running_weights, classes, fresh_rows(classes), settings.key)]
@@ -122,14 +122,14 @@ class FixedLandmarks(NamedTuple):
         with no_autocast(fresh.device):
             return value + self._correction(problem, fresh, sigmas, settings).to(value.dtype)
 
-    def _correction(self, problem: Problem, fresh: Tensor, sigmas: Given, settings: Settings) -> Tensor:
+    def _correction(self, problem: Problem, fresh: Tensor, sigmas: Given, settings: LossSettings) -> Tensor:
         dtype, kernel = self.centers.dtype, settings.kernel
         gammas = as_vector(sigmas, dtype, fresh.device) ** -2
         x, coefficients = self._by_class(problem, settings.unbiased)
         x = x.where(x.abs() < TAME, 0).to(dtype)  # Padding may hold anything.
         features = self.basis.describe(fresh - self.centers, kernel, gammas)
         missed = self.moments.plus(
-            Moments.of(features, features.norms.new_ones(1, fresh.shape[1])), -1 / fresh.shape[1]
+            LandmarkSums.of(features, features.norms.new_ones(1, fresh.shape[1])), -1 / fresh.shape[1]
         )
         sums = estimate_sums(self.basis.describe(x.detach() - self.centers, kernel, gammas), missed)
         # The second term is 0, and has the gradient.

@@ -8,7 +8,7 @@ from .._features.frequencies import make_recipe, shared_draw
 from .._features.kernels import parse_kernel
 from .advice import count_training_step, watch_call
 from .dispatch import solve, trains
-from .problem import Settings, pair_problem
+from .problem import LossSettings, pair_problem
 from .ranks import Ranks
 
 
@@ -71,7 +71,7 @@ def rf_mmd(
     if trains(problem, sigma):
         count_training_step(recipe, x)
     draw = shared_draw(recipe, x.shape[1], x.device)
-    return solve(problem, sigma, Settings(recipe.kernel, unbiased, "random", draw, ranks=ranks))[0]
+    return solve(problem, sigma, LossSettings(recipe.kernel, unbiased, "random", draw, ranks=ranks))[0]
 
 
 def mmd(
@@ -120,4 +120,4 @@ def mmd(
     problem = pair_problem(x, y, x_weights, y_weights, x_labels, y_labels, num_classes, unbiased=unbiased)
     sigma = parse_bandwidth(bandwidth)
     watch_call("mmd", problem, sigma, kernel)
-    return solve(problem, sigma, Settings(kernel, unbiased, backend=backend))[0]
+    return solve(problem, sigma, LossSettings(kernel, unbiased, backend=backend))[0]

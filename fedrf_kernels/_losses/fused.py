@@ -19,13 +19,13 @@ from .._runtime.library import LIBRARY, define
 from .._runtime.modes import no_autocast, result_dtype, transforming, widest_dtype
 from .groups import make_groups, make_mix
 from .packed import DIFFERENTIABLE, Inputs, Options, composed_results, pack
-from .problem import Problem, Settings
+from .problem import Problem, LossSettings
 
 _ORDINARY = (Tensor, torch.nn.Parameter)  # A subclass may have no memory of its own.
 
 
 def fused_loss(
-    problem: Problem, bandwidth: Given | str, settings: Settings, scale_free: bool, backend: str
+    problem: Problem, bandwidth: Given | str, settings: LossSettings, scale_free: bool, backend: str
 ) -> tuple[Tensor, Tensor]:
     """The loss and its first bandwidth, by the "cpp" or the "triton" back end."""
     eager = not (torch.compiler.is_compiling() or transforming() or settings.wide)
@@ -66,7 +66,7 @@ def _as_sigmas(problem: Problem, bandwidth: Given) -> Tensor:
     return sigmas.expand(problem.x.shape[0], -1) if problem.has_sets else sigmas
 
 
-def _name_the_fault(problem: Problem, settings: Settings) -> None:
+def _name_the_fault(problem: Problem, settings: LossSettings) -> None:
     """The C++ code only says that a weight or label is not allowed. These checks raise with the cause."""
     batch = problem if problem.has_sets else problem.select(None)
     make_mix(batch, make_groups(batch).sums(batch), settings.unbiased)

@@ -11,12 +11,12 @@ from .composed import pooled_rows, row_cliques
 from .dispatch import solve
 from .groups import coefficients, make_groups, make_mix
 from .pool import Pool
-from .problem import Problem, Settings
+from .problem import Problem, LossSettings
 
 _PROBES = 128  # Rows of each side. Their error is within about a tenth of that of all rows.
 
 
-def gradient_error(problem: Problem, bandwidth: Given | str, settings: Settings) -> float:
+def gradient_error(problem: Problem, bandwidth: Given | str, settings: LossSettings) -> float:
     """‖g − exact‖ / ‖exact‖ over the rows of both sides, at a fixed bandwidth."""
     with lasting_tensors(), no_autocast(problem.x.device):
         tensors = [_ordinary(each) for each in problem[:6]]
@@ -45,7 +45,7 @@ def _probes(active: Tensor) -> tuple[Tensor, Tensor]:
     return chosen, torch.full((count,), len(rows) / count, device=rows.device)
 
 
-def _compare(problem: Problem, sigmas: Tensor, settings: Settings, gradient: Tensor) -> float:
+def _compare(problem: Problem, sigmas: Tensor, settings: LossSettings, gradient: Tensor) -> float:
     groups = make_groups(problem)
     left, right = coefficients(problem, groups, make_mix(problem, groups.sums(problem), settings.unbiased)[0])
     z, cliques = pooled_rows(problem, groups, Pool.of_problem(problem, groups)), row_cliques(problem, groups)

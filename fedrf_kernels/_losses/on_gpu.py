@@ -11,7 +11,7 @@ from .._runtime import proofs
 from .._runtime.scratch import kept_bytes
 from .._triton import configs, tape
 from .._triton.losses import exact, random
-from .._triton.losses.call import Call, Configuration, Data, configure
+from .._triton.losses.call import Call, Configuration, Data, Needs, configure
 from .packed import Inputs, Options, Results, composed_results
 from .problem import MIXES
 
@@ -34,7 +34,7 @@ def compute(
         inputs, options = inputs._replace(x_labels=labels), options._replace(classes=len(found))
     data = _data(inputs, numbers, options)
     modes = (NAMES[options.kernel], MIXES[options.mix], bool(options.unbiased), bool(options.scale_free))
-    configuration = configure(data, *modes, tuple(needs), dtype)
+    configuration = configure(data, *modes, Needs._make(needs), dtype)
 
     def prove() -> None:
         _prove(inputs, numbers, options, configuration)
@@ -103,7 +103,7 @@ def _set_by_set(
 
 def _small_problem(inputs: Inputs, classes: int, configuration: Configuration) -> Inputs:
     """Inputs of the same configuration, with a duplicate and a near pair of rows."""
-    samples, dim, each_set = proofs.Samples(), configuration.dim, (2,) * (inputs.x.ndim - 2)
+    samples, dim, each_set = proofs.RandomInputs(), configuration.dim, (2,) * (inputs.x.ndim - 2)
     rows = 61 if configuration.few_slots else proofs.FEWER_ROWS if configuration.few_rows else proofs.MORE_ROWS
     counts = (rows, 0) if configuration.mix == "groups" else (rows - rows // 3, rows // 3)
     x, y = (samples.normal(*each_set, count, dim) + side for side, count in enumerate(counts))

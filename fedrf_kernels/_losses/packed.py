@@ -11,7 +11,7 @@ from .._features.kernels import NAMES
 from .._runtime.modes import no_saved_tensors_hooks, result_dtype
 from .._runtime.scratch import kept_bytes, working_bytes
 from .composed import composed_loss
-from .problem import ESTIMATORS, MIXES, Problem, Settings
+from .problem import ESTIMATORS, MIXES, Problem, LossSettings
 
 DIFFERENTIABLE = 7  # So many of the inputs, from the first on, may have a gradient.
 Results: TypeAlias = tuple[Tensor, Tensor, list[Tensor | None]]
@@ -48,7 +48,7 @@ class Options(NamedTuple):
     kept_bytes: int
 
 
-def pack(problem: Problem, sigmas: Tensor | None, settings: Settings, scale_free: bool) -> tuple[Inputs, Options]:
+def pack(problem: Problem, sigmas: Tensor | None, settings: LossSettings, scale_free: bool) -> tuple[Inputs, Options]:
     x, y, x_weights, y_weights, x_labels, y_labels, classes, mix, y_within = problem
     omega, tail = settings.draw or (None, None)
     inputs = Inputs(x, y, x_weights, y_weights, x_labels, y_labels, sigmas, settings.key, omega, tail, y_within)
@@ -57,11 +57,11 @@ def pack(problem: Problem, sigmas: Tensor | None, settings: Settings, scale_free
     return inputs, Options(classes, kernel, estimator, MIXES.index(mix), *flags, working_bytes(), kept_bytes())
 
 
-def _unpack(inputs: Inputs, options: Options, backend: str) -> tuple[Problem, Settings]:
+def _unpack(inputs: Inputs, options: Options, backend: str) -> tuple[Problem, LossSettings]:
     problem = Problem(*inputs[:6], options.classes, MIXES[options.mix], inputs.y_within)  # type: ignore[arg-type, call-arg]
     draw = None if inputs.omega is None or inputs.tail is None else Draw(inputs.omega, inputs.tail)
     estimator = ESTIMATORS[options.estimator]
-    return problem, Settings(NAMES[options.kernel], bool(options.unbiased), estimator, draw, inputs.key, None, backend)
+    return problem, LossSettings(NAMES[options.kernel], bool(options.unbiased), estimator, draw, inputs.key, None, backend)
 
 
 def composed_results(inputs: Inputs, options: Options, needs: Sequence[bool], backend: str = "auto") -> Results:

@@ -62,7 +62,7 @@ class Problem(NamedTuple):
         return Problem(*(None if each is None else each[index] for each in self[:6]), *self[6:])  # type: ignore[arg-type, call-arg, index]
 
 
-class Settings(NamedTuple):
+class LossSettings(NamedTuple):
     """How a problem is to be solved, besides its bandwidth."""
 
     kernel: str

@@ -34,7 +34,7 @@ class WrongResult(ArithmeticError):
     pass
 
 
-class Samples:
+class RandomInputs:
     """Seeded inputs for a proof, which leave the global generators alone."""
 
     def __init__(self) -> None:

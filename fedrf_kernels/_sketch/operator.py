@@ -42,7 +42,7 @@ def _forward(
         if backend == "triton" and len(x):
             from . import proven
 
-            if (result := proven.forward(proven.Inputs(x, omega, weights, scale, center), phases)) is not None:
+            if (result := proven.forward(proven.SketchInputs(x, omega, weights, scale, center), phases)) is not None:
                 return result, phases
         return reference.forward(x, dense(omega, len(scale), x.shape[1]), weights, scale, center), phases
 
@@ -72,7 +72,7 @@ def _backward(
         elif backend == "triton" and len(x):
             from . import proven
 
-            grads = proven.backward(grad, proven.Inputs(x, omega, weights, scale, center), phases, needs)
+            grads = proven.backward(grad, proven.SketchInputs(x, omega, weights, scale, center), phases, needs)
         if grads is None:
             grads = reference.backward(grad, x, dense(omega, len(scale), x.shape[1]), weights, scale, center, needs)
     likes = (x, omega, scale, scale)

@@ -17,7 +17,7 @@ from .._triton import configs, launch, sketch
 from . import hadamard, reference
 
 
-class Inputs(NamedTuple):
+class SketchInputs(NamedTuple):
     x: Tensor
     omega: Tensor
     weights: Tensor | None
@@ -25,7 +25,7 @@ class Inputs(NamedTuple):
     center: Tensor | None
 
 
-def forward(inputs: Inputs, phases: Tensor) -> Tensor | None:
+def forward(inputs: SketchInputs, phases: Tensor) -> Tensor | None:
     def prove() -> None:
         small, wide, wide_phases = _small(inputs, phases)
         kept = phases.new_empty(wide_phases.shape)
@@ -39,10 +39,10 @@ def forward(inputs: Inputs, phases: Tensor) -> Tensor | None:
     return result
 
 
-def backward(grad: Tensor, inputs: Inputs, phases: Tensor, needs: Sequence[bool]) -> list[Tensor | None] | None:
+def backward(grad: Tensor, inputs: SketchInputs, phases: Tensor, needs: Sequence[bool]) -> list[Tensor | None] | None:
     def prove() -> None:
         small, wide, wide_phases = _small(inputs, phases)
-        upstream = proofs.Samples().like(grad, 1 if small.weights is None else small.weights.shape[1], grad.shape[1])
+        upstream = proofs.RandomInputs().like(grad, 1 if small.weights is None else small.weights.shape[1], grad.shape[1])
         actual = sketch.backward(upstream, *small, wide_phases.to(phases), needs)
         proofs.compare(actual, reference.backward(upstream.cpu().double(), *wide, needs), small.x.dtype)
 
@@ -64,7 +64,7 @@ def expand(plan: Tensor, count: int, dim: int, device: torch.device) -> Tensor |
     return proofs.guarded(device, ("frequencies", *sizes), prove, run)
 
 
-def _configuration(inputs: Inputs, phases: Tensor) -> tuple[object, ...]:
+def _configuration(inputs: SketchInputs, phases: Tensor) -> tuple[object, ...]:
     """All that decides which binaries run."""
     x, omega, weights, _, center = inputs
     groups = 0 if weights is None else configs.group_tile(weights.shape[1])
@@ -72,25 +72,25 @@ def _configuration(inputs: Inputs, phases: Tensor) -> tuple[object, ...]:
     return *omega.shape, x.dtype, omega.dtype, sketch.shape_of(x, omega, weights), *switches
 
 
-def _small(inputs: Inputs, phases: Tensor) -> tuple[Inputs, Inputs, Tensor]:
-    """Inputs of the same configuration, the same in float64, and the phases of their leading rows."""
+def _small(inputs: SketchInputs, phases: Tensor) -> tuple[SketchInputs, SketchInputs, Tensor]:
+    """SketchInputs of the same configuration, the same in float64, and the phases of their leading rows."""
     x, omega, weights, _, center = inputs
-    samples, (count, dim) = proofs.Samples(), omega.shape
+    samples, (count, dim) = proofs.RandomInputs(), omega.shape
     rows = proofs.FEWER_ROWS if len(x) <= configs.FEW_ROWS else proofs.MORE_ROWS
-    small = Inputs(
+    small = SketchInputs(
         samples.like(x, rows, dim) if x.is_contiguous() else samples.like(x, dim, rows).T,
         samples.like(omega),
         None if weights is None else samples.like(weights, rows, weights.shape[1] if weights.shape[1] <= 16 else 35),
         ((1 + samples.normal(count) / 8) / math.sqrt(dim)).to(x.device),
         None if center is None else samples.like(center),
     )
-    wide = Inputs._make(map(proofs.in_float64, small))
+    wide = SketchInputs._make(map(proofs.in_float64, small))
     wide_phases = wide.scale.new_empty((64 if len(phases) else 0, count))  # The other rows' are recomputed.
     _fill_phases(wide, wide_phases)
     return small, wide, wide_phases
 
 
-def _fill_phases(inputs: Inputs, phases: Tensor) -> None:
+def _fill_phases(inputs: SketchInputs, phases: Tensor) -> None:
     """As the forward kernel keeps them: in fractions of a turn."""
     x, omega, scale = inputs.x[: len(phases)], inputs.omega.to(inputs.scale.dtype), inputs.scale
     phases[len(x) :].zero_()

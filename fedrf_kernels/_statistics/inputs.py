@@ -12,12 +12,12 @@ from .._losses.problem import check_rows, check_samples
 from .._runtime.checks import check_finite, check_matrix
 
 
-class Sample(NamedTuple):
+class NamedRows(NamedTuple):
     rows: Tensor
     columns: list[str] | None
 
 
-def read_sample(name: str, data: Any, columns: list[str] | None = None) -> Sample:
+def read_sample(name: str, data: Any, columns: list[str] | None = None) -> NamedRows:
     """Finite rows of floats. A DataFrame's columns are put into the order of ``columns``, if those are known."""
     names = None
     if is_frame(data):
@@ -31,7 +31,7 @@ def read_sample(name: str, data: Any, columns: list[str] | None = None) -> Sampl
     rows = data.detach() if data.is_floating_point() or data.is_complex() else data.double()
     check_matrix(name, rows)
     check_finite(name, rows, names)
-    return Sample(rows, names)
+    return NamedRows(rows, names)
 
 
 def read_pair(x_name: str, x: Any, y_name: str, y: Any) -> tuple[Tensor, Tensor]:

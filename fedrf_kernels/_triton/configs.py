@@ -27,7 +27,7 @@ class Tiles(NamedTuple):
         return "x".join(map(str, self))
 
 
-class Shape(NamedTuple):
+class TileShape(NamedTuple):
     """What a kernel is compiled for, as far as its tiles depend on it."""
 
     width: int
@@ -50,13 +50,13 @@ def padded_width(dim: int) -> int:
     return max(16, 1 << (dim - 1).bit_length()) if dim <= FUSED_WIDTH else -(-dim // 64) * 64
 
 
-def shape(rows: int, dim: int, dtype: torch.dtype, omega_dtype: torch.dtype, groups: int) -> Shape:
+def shape(rows: int, dim: int, dtype: torch.dtype, omega_dtype: torch.dtype, groups: int) -> TileShape:
     width = padded_width(dim)
     splits = (dtype != torch.bfloat16, omega_dtype != torch.bfloat16)
-    return Shape(width, *splits, groups > 1, rows <= FEW_ROWS and width >= 128)
+    return TileShape(width, *splits, groups > 1, rows <= FEW_ROWS and width >= 128)
 
 
-def is_fused(shape: Shape) -> bool:
+def is_fused(shape: TileShape) -> bool:
     """Whether the backward pass is one kernel. Second planes and several groups need more of its registers."""
     split = shape.x_split or shape.omega_split
     return shape.width <= (64 if shape.grouped else 128 if split else FUSED_WIDTH)
@@ -91,7 +91,7 @@ def step_of_columns(width: int) -> int:
     return min(width & -width, 256 if INTERPRETED.value else 32)
 
 
-def samples_as_rows(shape: Shape) -> bool:
+def samples_as_rows(shape: TileShape) -> bool:
     """Which side of the forward pass's product runs along the tensor cores' rows."""
     return not shape.grouped and (shape.few_rows or (shape.x_split and shape.width >= 256))
 
@@ -106,7 +106,7 @@ def card(device: torch.device) -> Card:
     return Card(int(shared), generation in (10, 11), generation not in (9, 10, 11))
 
 
-def _preferred(kernel: str, shape: Shape) -> Tiles:
+def _preferred(kernel: str, shape: TileShape) -> Tiles:
     """Tiles that suit an H200, or the nearest that do not spill. Groups hold more in registers, and take less."""
     width, depth = shape.width, min(shape.width, 64)
     if kernel == "product":  # Its depth is the output's columns, and it takes so many frequencies at a step.
@@ -131,7 +131,7 @@ def _preferred(kernel: str, shape: Shape) -> Tiles:
     return Tiles(128, 64, width, 4, 3) if width <= 64 else Tiles(128, 128, depth, 8, 3)
 
 
-def _bytes_needed(kernel: str, shape: Shape, tiles: Tiles) -> int:
+def _bytes_needed(kernel: str, shape: TileShape, tiles: Tiles) -> int:
     """An upper estimate, which ``python -m bench.kernels.compiled`` checks against the compiler."""
     x = 2 * (1 + shape.x_split) * tiles.rows * (tiles.frequencies if kernel == "product" else tiles.depth)
     omega = 2 * (1 + shape.omega_split) * tiles.frequencies * tiles.depth
@@ -152,7 +152,7 @@ def _smaller(tiles: Tiles) -> Tiles:
 
 
 @functools.cache
-def _fitted(kernel: str, shape: Shape, card: Card) -> Tiles:
+def _fitted(kernel: str, shape: TileShape, card: Card) -> Tiles:
     tiles = _preferred(kernel, shape)
     if card.operands_in_registers and kernel in ("sketch", "slopes") and shape.width > 64:
         tiles = tiles._replace(depth=min(tiles.depth, 32)) if shape.x_split or shape.omega_split else tiles
@@ -170,7 +170,7 @@ def _fitted(kernel: str, shape: Shape, card: Card) -> Tiles:
 _pinned: dict[str, Tiles] = {}
 
 
-def choose(kernel: str, shape: Shape, device: torch.device) -> Tiles:
+def choose(kernel: str, shape: TileShape, device: torch.device) -> Tiles:
     """``kernel`` is "sketch", "fused", "slopes", "product" or "weights"."""
     if kernel in _pinned:
         depth = shape.width if kernel == "fused" else _pinned[kernel].depth

@@ -83,7 +83,7 @@ class Operands(NamedTuple):
     weights: Tensor | None
     scale: Tensor
     normaliser: float
-    shape: configs.Shape
+    shape: configs.TileShape
     launcher: Run | None = None
     """In place of ``run``."""
 

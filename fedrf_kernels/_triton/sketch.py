@@ -13,7 +13,7 @@ from .planes import LONGEST_SUM
 _LONGEST_CHUNK = 2**22  # Rows. Within a chunk, sums are float32 and row numbers 32 bits.
 
 
-def shape_of(x: Tensor, omega: Tensor, weights: Tensor | None) -> configs.Shape:
+def shape_of(x: Tensor, omega: Tensor, weights: Tensor | None) -> configs.TileShape:
     return configs.shape(x.shape[0], x.shape[1], x.dtype, omega.dtype, 1 if weights is None else weights.shape[1])
 
 
@@ -115,14 +115,16 @@ def backward(
     phases: Tensor,
     needs: Sequence[bool],
 ) -> list[Tensor | None]:
-    call, grad = _Call(x, omega, weights, scale, center), grad.contiguous()
-    grads: list[Tensor | None] = [None] * 4
-    if needs[1] or (needs[0] and not configs.is_fused(call.shape)):
-        grads[:2] = call.grads_by_slopes(grad, phases, needs[0], needs[1])
-    elif needs[0]:
-        grads[0] = call.fused_x_grad(grad)
-    if needs[2]:
-        grads[2] = call.weights_grad(grad)
-    if needs[3]:
-        grads[3] = launch.scale_grad(grad, call.sums(None, moment=True))
-    return grads
+    call = _Call(x, omega, weights, scale, center)
+    grad = grad.contiguous()
+    needs_x, needs_omega, needs_weights, needs_scale = needs
+    x_grad = omega_grad = weights_grad = scale_grad = None
+    if needs_omega or (needs_x and not configs.is_fused(call.shape)):
+        x_grad, omega_grad = call.grads_by_slopes(grad, phases, needs_x, needs_omega)
+    elif needs_x:
+        x_grad = call.fused_x_grad(grad)
+    if needs_weights:
+        weights_grad = call.weights_grad(grad)
+    if needs_scale:
+        scale_grad = launch.scale_grad(grad, call.sums(None, moment=True))
+    return [x_grad, omega_grad, weights_grad, scale_grad]

@@ -11,7 +11,7 @@ import torch
 
 from fedrf_kernels._features.frequencies import Recipe, shared_draw
 from fedrf_kernels._losses.dispatch import solve
-from fedrf_kernels._losses.problem import Settings, pair_problem
+from fedrf_kernels._losses.problem import LossSettings, pair_problem
 
 GPU = torch.cuda.is_available() and os.environ.get("TRITON_INTERPRET") != "1"  # One that runs the Triton kernels.
 ROOT = Path(__file__).parents[2]
@@ -83,7 +83,7 @@ def random_mmd(x, y, bandwidth="median", backend="auto", num_frequencies=20, unb
     """``rf_mmd`` on a chosen back end, which no public function offers."""
     draw = shared_draw(Recipe(num_frequencies, "gaussian", "independent", 0), x.shape[-1], x.device)
     problem = pair_problem(x, y, **others, allow_sets=True)
-    return solve(problem, bandwidth, Settings("gaussian", unbiased, "random", draw, backend=backend))[0]
+    return solve(problem, bandwidth, LossSettings("gaussian", unbiased, "random", draw, backend=backend))[0]
 
 
 def value_and_gradients(function, *tensors):

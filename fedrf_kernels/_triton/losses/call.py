@@ -39,6 +39,18 @@ class Data(NamedTuple):
     classes: int
 
 
+class Needs(NamedTuple):
+    """Which inputs get a gradient."""
+
+    x: bool
+    y: bool
+    x_weights: bool
+    y_weights: bool
+    x_labels: bool
+    y_labels: bool
+    sigmas: bool
+
+
 class Configuration(NamedTuple):
     """All that decides which binaries run."""
 
@@ -55,15 +67,14 @@ class Configuration(NamedTuple):
     group_tile: int
     few_rows: bool
     few_slots: bool
-    needs: tuple[bool, ...]
-    """The gradients of x, y, their weights, their labels and the bandwidths."""
+    needs: Needs
     dtypes: tuple[torch.dtype | None, ...]
-    """Of those seven, of y's known pairs and of the value. None for a tensor that is absent."""
+    """Of the seven inputs in ``Needs``, of y's known pairs and of the value. None for a tensor that is absent."""
     tiles: tuple[object, ...]
 
 
 def configure(
-    data: Data, kernel: str, mix: str, unbiased: bool, scale_free: bool, needs: tuple[bool, ...], dtype: torch.dtype
+    data: Data, kernel: str, mix: str, unbiased: bool, scale_free: bool, needs: Needs, dtype: torch.dtype
 ) -> Configuration:
     shape, random = data.x.shape, data.tail is not None
     count = shape[-2] + data.y.shape[-2]
@@ -107,7 +118,8 @@ class Call:
         self.m, self.sets = data.y.shape[-2], math.prod(each_set)
         self.rows = self.n + self.m
         self.bands = configuration.bands or 1
-        self.needs_factors = any(configuration.needs[2:6])
+        needs = configuration.needs
+        self.needs_factors = needs.x_weights or needs.y_weights or needs.x_labels or needs.y_labels
         self._factors = data[2:6]
         self._sizes = (self.n, self.m, data.classes)
         self._class_tile = 1 if data.x_labels is None else 16
@@ -179,8 +191,9 @@ class Call:
             if factor is not None and needs[index]:
                 self.gradients[index] = self.floats(factor.shape)
         signed = configuration.mix == "signed"
+        side_needs = (needs.x_weights or needs.x_labels, needs.y_weights or needs.y_labels)
         for side, count in enumerate((self.n, self.m)):
-            if needs[2 + side] or needs[4 + side]:
+            if side_needs[side]:
                 self.run(
                     factors.factors_kernel,
                     (self.sets,),

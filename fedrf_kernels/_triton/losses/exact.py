@@ -26,7 +26,7 @@ class _Pairs:
 
         self.own_rows = call.rows if data.y_within is None else call.n
         self.row_tiles, self.column_tiles = cdiv(self.own_rows, TILE), cdiv(call.rows, TILE)
-        self.moves = configuration.needs[0] or configuration.needs[1]
+        self.moves = configuration.needs.x or configuration.needs.y
         padded, sums_per_row = sets * self.row_tiles * TILE, self.dim if self.direct else 1
         has_slopes = self.moves and not self.direct
         row_bytes = 1 + 4 * (self.moves * sums_per_row + (has_slopes + call.needs_factors) * TILE)
@@ -50,7 +50,7 @@ class _Pairs:
             *(planes.rows, planes.planes, planes.norms, *self.weights, call.table, call.sigmas),
             *(self.tile_sums, self.row_sums, self.slopes, self.near_tiles, self.similarities),
             *(call.n, call.rows, self.own_rows, call.data.classes, first, self.span),
-            *(configuration.kernel, between, diagonal, call.bands, configuration.needs[6], self.direct),
+            *(configuration.kernel, between, diagonal, call.bands, configuration.needs.sigmas, self.direct),
             *(self.dim, self.width, planes.runs, configs.pair_depth(self.width, call.data.x.device)),
             num_warps=8,
             num_stages=self.stages,
@@ -58,7 +58,8 @@ class _Pairs:
         )
 
     def add_pulls(self, first: int, used: int) -> None:
-        call, (x_moves, y_moves) = self.call, self.call.configuration.needs[:2]
+        call = self.call
+        x_moves, y_moves = call.configuration.needs.x, call.configuration.needs.y
         first_moving = 0 if x_moves else call.n // TILE
         moving = cdiv(self.own_rows if y_moves else call.n, TILE) - first_moving
         call.run(
@@ -83,7 +84,7 @@ class _Pairs:
 
     def add_up(self) -> None:
         call, configuration = self.call, self.call.configuration
-        by_sigma = configuration.needs[6]
+        by_sigma = configuration.needs.sigmas
         call.gradients[6] = call.table.new_empty(call.sigmas.shape) if by_sigma else None
         clamp = not configuration.unbiased and configuration.mix != "signed" and call.data.y_within is None
         call.run(

@@ -62,7 +62,8 @@ class _Chunks:
 
 def _add_rows_gradients(call: Call, chunks: _Chunks, grad: Tensor, polar: Tensor | None) -> None:
     """Both sides' in one tensor, in the place of x's."""
-    dim, (x_moves, y_moves) = call.configuration.dim, call.configuration.needs[:2]
+    dim = call.configuration.dim
+    x_moves, y_moves = call.configuration.needs.x, call.configuration.needs.y
     pooled = call.floats((call.rows, dim))
     for first in chunks.starts:
         if (x_moves and first < call.n) or (y_moves and first + chunks.step > call.n):
@@ -87,7 +88,7 @@ def _sigmas_gradient(call: Call, chunks: _Chunks, grad: Tensor) -> Tensor:
 
 def solve(call: Call) -> None:
     configuration, chunks = call.configuration, _Chunks(call)
-    count, moves = configuration.frequencies, configuration.needs[0] or configuration.needs[1]
+    count, moves = configuration.frequencies, configuration.needs.x or configuration.needs.y
     sums, grad = chunks.sums(moment=False), call.floats((chunks.columns, 2 * count))
     polar = call.floats(2 * count) if chunks.signed and moves and not chunks.wide else None
     tensors = (sums, call.table, call.value, grad)
@@ -104,5 +105,5 @@ def solve(call: Call) -> None:
         for first in chunks.starts:
             chunks.at(first).weights_grad(grad, chunks.part(by_weight, first))
         call.add_factor_gradients(by_weight, "derivatives", call.rows)
-    if configuration.needs[6]:
+    if configuration.needs.sigmas:
         call.gradients[6] = _sigmas_gradient(call, chunks, grad)
