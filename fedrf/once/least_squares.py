@@ -62,7 +62,15 @@ def held_out_losses(parts: Sequence[TableSums], features: TableFeatures) -> Tens
     return _mean_error(parts, candidates).view(*CANDIDATES, -1)
 
 
-def fit(sources: Sequence[TableSums], losses: Tensor | None, features: TableFeatures, rows: Tensor, task: str) -> Fit:
+def fit(
+    sources: Sequence[TableSums],
+    losses: Tensor | None,
+    features: TableFeatures,
+    rows: Tensor,
+    task: str,
+    *,
+    adapts: bool = True,
+) -> Fit:
     """The model for a target with these rows. ``losses`` is None for a lone private source, which sends no folds."""
     total = _pooled(sources, features)
     if losses is None:
@@ -79,7 +87,7 @@ def fit(sources: Sequence[TableSums], losses: Tensor | None, features: TableFeat
 
     most = rows_for(2 * len(total.y), _CALIBRATION_ROWS) if task == "classification" else _CALIBRATION_ROWS
     x, step = _features_of(rows[:most], features, total), 0.0
-    if task == "classification" and len(total.y) > 2:
+    if adapts and task == "classification" and len(total.y) > 2:
         ridge = partial(_ridge, features=features, penalty=penalty, wave_factor=wave_factor)
         own = _pseudo_labelled(plain, rows[:NEIGHBOUR_ROWS], features, total)
         adapted, step = _adapted(plain, ridge, total, own, len(sources), float(excess.sum()))
