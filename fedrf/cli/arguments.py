@@ -69,6 +69,19 @@ class _Parser(argparse.ArgumentParser):
         if kind is ReadOptions:
             self.flag("no-header", "the same as --header no: columns are named 0, 1, …", group, action="store_true")
 
+    def public_settings(self, *names: str) -> None:
+        """Flags for what is otherwise guessed from the rows, which a private file may not depend on."""
+        group = self.add_argument_group("public settings, in place of guesses from the rows")
+        if "columns" in names:
+            help = "names or number of the columns that no header names: JSON lines, libsvm, lists, --no-header"
+            self.flag("columns", help, group, action="extend", nargs="+", metavar="NAME")
+        if "white" in names:
+            help = "the value of a white pixel (default: 1 for floats, 65535 for 16 bits, and else 255)"
+            self.flag("white", help, group, type=float, metavar="X")
+        if "class-level" in names:
+            help = "which level of folders, from 1, holds the classes (default: the first but for train or test)"
+            self.flag("class-level", help, group, type=int, metavar="N")
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {printable(message)}. See {self.prog} --help.\n")
 
@@ -78,6 +91,7 @@ def _add_one_round(command: Callable[[str, str], _Parser]) -> None:
     invite.add_argument("target", type=Path, metavar="TARGET", help=_INPUT)
     ranges = "a TOML file of public ranges and categories, to use in place of the target's rows"
     invite.flag("ranges", ranges, type=Path, metavar="FILE")
+    invite.public_settings("columns")
     invite.settings("the features", Config, ("task", "num_frequencies", "backbone", "seed"))
 
     summarize = command("summarize", "at a source: answer an invitation with sums over all rows")
@@ -93,6 +107,7 @@ def _add_one_round(command: Callable[[str, str], _Parser]) -> None:
     summarize.flag("classes", public, group, action="extend", nargs="+", metavar="NAME")
     bounds = "public bounds on a regression's label, to which it is clipped"
     summarize.flag("label-range", bounds, group, type=float, nargs=2, metavar=("LOW", "HIGH"))
+    summarize.public_settings("white", "class-level")
 
     for parser in (invite, summarize):
         parser.flag("out", "the file to write (required)", type=Path, metavar="FILE")
@@ -109,8 +124,8 @@ def _add_one_round(command: Callable[[str, str], _Parser]) -> None:
         parser.settings("reading the data", ReadOptions)
         parser.settings("computing", Config, ("device",))
 
-    inspect = command("inspect", "say in words all that an invitation or a summary holds")
-    inspect.add_argument("file", type=Path, metavar="FILE", help="an invitation or a summary")
+    inspect = command("inspect", "say in words all that an invitation, a summary or a sketch holds")
+    inspect.add_argument("file", type=Path, metavar="FILE", help="an invitation, a summary or a sketch")
     inspect.flag("json", "print every number, as JSON", action="store_true")
 
 
@@ -181,6 +196,7 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     sketch.flag("like", "take frequencies, columns and scaling from this sketch", type=Path, metavar="FILE")
     sketch.flag("epsilon", "make the sketch (ε, δ)-differentially private; needs --delta", type=float, metavar="X")
     sketch.flag("delta", "δ, well below one over the number of rows", type=float, metavar="X")
+    sketch.public_settings("columns", "white")
 
     mmd = command("mmd", "measure the distance between two data sets, with a p-value, or two sketches")
     mmd.add_argument("a", type=Path, metavar="A", help=f"a sketch, or {_INPUT}")
@@ -212,7 +228,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         root.exit(2)
     arguments = root.parse_args(argv)
     parser = commands[arguments.command]
-    for name in vars(arguments).keys() & {"ignore", "categorical", "clients", "classes", "unlabelled"}:
+    for name in vars(arguments).keys() & {"ignore", "categorical", "clients", "classes", "unlabelled", "columns"}:
         # "a,b" is two columns, and "Weight, kg" is one.
         setattr(arguments, name, [part for each in getattr(arguments, name) for part in re.split(r",(?=\S)", each)])
     if getattr(arguments, "config", None):
