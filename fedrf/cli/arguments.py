@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from fedrf.cli.info import fedrf_version
-from fedrf.config import PRIORS, TYPE_NAMES, Config
+from fedrf.config import METHODS, ONE_ROUND, PRIORS, TYPE_NAMES, Config
 from fedrf.data import formats
 from fedrf.data.options import ReadOptions
 from fedrf.errors import InputError, printable, quote, reading
@@ -19,6 +19,7 @@ from fedrf.errors import InputError, printable, quote, reading
 _EXAMPLES = {
     "demo": "fedrf demo",
     "train": "fedrf train clinics/ --target north --label diagnosis --ignore patient_id --out runs/north",
+    "rehearse": "fedrf rehearse clinics/ --target north --label diagnosis",
     "invite": "fedrf invite north.csv --label diagnosis --ignore patient_id --out north.invitation",
     "summarize": "fedrf summarize south.csv --invitation north.invitation --label diagnosis --out south.summary",
     "adapt": "fedrf adapt north.csv south.summary east.summary --out runs/north",
@@ -30,7 +31,7 @@ _EXAMPLES = {
     "info": "fedrf info",
 }
 _REQUIRED: dict[str, tuple[str, ...]] = {"train": ("target", "out"), "summarize": ("invitation", "out")}
-_REQUIRED |= dict.fromkeys(("sketch", "invite", "adapt"), ("out",))
+_REQUIRED |= dict.fromkeys(("sketch", "invite", "adapt"), ("out",)) | {"rehearse": ("target",)}
 # The TOML types that a flag accepts, by its type or, for a switch or a list, by its ``nargs``.
 _TOML_TYPES: dict[object, tuple[type, ...]] = {int: (int,), float: (int, float), 0: (bool,), "+": (list, tuple)}
 MAX_PERMUTATIONS = 100_000  # That of fk.two_sample_test, which takes seconds to import.
@@ -86,6 +87,34 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"error: {printable(message)}. See {self.prog} --help.\n")
 
 
+def _add_training(command: Callable[[str, str], _Parser]) -> None:
+    train = command("train", "train on the sources' labels, and adapt to the target")
+    rehearse = command("rehearse", "forecast each method's score: each source in turn plays the target")
+    for parser in (train, rehearse):
+        parser.add_argument("data", type=Path, metavar="DATA", help="a folder with one file or folder per client")
+        parser.flag("target", "the client to adapt to; it needs no labels (required)", metavar="NAME")
+        choice = "the files or folders in DATA to take, by name or path, the target among them (default: all)"
+        parser.flag("clients", choice, action="extend", nargs="+", metavar="NAME")
+        cache = "keep prepared rows and a backbone's features here, for later runs"
+        parser.flag("cache", cache, type=Path, metavar="DIR")
+        parser.flag("quiet", "show no progress bar", action="store_true")
+        parser.settings("reading the data", ReadOptions)
+
+    train.flag("out", "the folder for the model, the report and the checkpoint (required)", type=Path, metavar="DIR")
+    train.flag("resume", "go on from the checkpoint in DIR", action="store_true")
+    train.flag("overwrite", "replace the run in DIR", action="store_true")
+    train.flag("checkpoint-seconds", "time between checkpoints (default: 10)", type=float, metavar="X")
+    train.settings("training", Config)
+
+    methods = "the methods to compare (default: all that suit the data)"
+    rehearse.flag("methods", methods, action="extend", nargs="+", choices=(*METHODS, ONE_ROUND), metavar="NAME")
+    private = f"also rehearse {ONE_ROUND} with private summaries at each ε"
+    rehearse.flag("epsilon", private, action="extend", nargs="+", type=float, metavar="X")
+    rehearse.flag("json", "print JSON", action="store_true")
+    shared = {setting.name for setting in fields(Config)} - {"method", "adapt", "target_labels"}
+    rehearse.settings("training", Config, shared)
+
+
 def _add_one_round(command: Callable[[str, str], _Parser]) -> None:
     invite = command("invite", "at the target: write the file that tells the sources which sums to send")
     invite.add_argument("target", type=Path, metavar="TARGET", help=_INPUT)
@@ -119,6 +148,8 @@ def _add_one_round(command: Callable[[str, str], _Parser]) -> None:
     adapt.flag("out", "the folder for the model and the report (required)", type=Path, metavar="DIR")
     adapt.flag("overwrite", "replace the run in DIR", action="store_true")
     adapt.flag("invitation", "the file that was sent, if TARGET has changed since", type=Path, metavar="FILE")
+
+    adapt.settings("adapting", Config, ("adapt", "target_labels"))
 
     for parser in (invite, summarize, adapt):
         parser.settings("reading the data", ReadOptions)
@@ -154,20 +185,7 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     demo = command("demo", "adapt among four clients that hold distorted digits; needs no download")
     demo.flag("out", "keep the data and the runs in this folder", type=Path, metavar="DIR")
 
-    train = command("train", "train on the sources' labels, and adapt to the target")
-    train.add_argument("data", type=Path, metavar="DATA", help="a folder with one file or folder per client")
-    train.flag("target", "the client to adapt to; it needs no labels (required)", metavar="NAME")
-    train.flag("out", "the folder for the model, the report and the checkpoint (required)", type=Path, metavar="DIR")
-    choice = "the files or folders in DATA to take, by name or path, the target among them (default: all)"
-    train.flag("clients", choice, action="extend", nargs="+", metavar="NAME")
-    train.flag("resume", "go on from the checkpoint in DIR", action="store_true")
-    train.flag("overwrite", "replace the run in DIR", action="store_true")
-    train.flag("checkpoint-seconds", "time between checkpoints (default: 10)", type=float, metavar="X")
-    train.flag("cache", "keep prepared rows and a backbone's features here, for later runs", type=Path, metavar="DIR")
-    train.flag("quiet", "show no progress bar", action="store_true")
-    train.settings("reading the data", ReadOptions)
-    train.settings("training", Config)
-
+    _add_training(command)
     _add_one_round(command)
 
     predict = command("predict", "write each row's class and probabilities as CSV")
@@ -279,7 +297,8 @@ def _read_toml(path: Path, parser: _Parser) -> dict[str, Any]:
         elif flag.type in (None, str) and flag.nargs != 0 and type(value) is int:
             value = str(value)  # A client or a column may be named by a number.
         kinds = _TOML_TYPES.get(flag.type if flag.nargs is None else flag.nargs, (str,))
-        if type(value) not in kinds or (flag.choices and value not in flag.choices):
+        chosen = value if type(value) is list else [value]
+        if type(value) not in kinds or (flag.choices and any(each not in flag.choices for each in chosen)):
             wanted = "text in quotes" if kinds[-1] is str else TYPE_NAMES[kinds[-1]]
             raise InputError(f"{path}: {key} must be {' or '.join(flag.choices or [wanted])}, not {value!r}.")
         if flag.dest in settings:

@@ -130,14 +130,14 @@ class Client:
         steps = self.schedule.steps(request.round, self.feed.position, eager=eager)
         learning_rate, found = self.schedule.learning_rate(request.round), {}
         if self.schedule.adapts(request.round):
-            loss, seen = self.method.adapt(self.local, Round(steps, learning_rate, request.sketches))
-            found = self._sketch(seen)
+            loss, seen = self.method.adapt(self.local, Round.of(steps, learning_rate, request))
+            found = self._sketch(seen) | self.method.report(self.local)
         else:
             loss = self.local.supervised(steps, learning_rate).loss
         return found | {"weights": self.model.weights(p for p in request.wanted if p in self.versions), "loss": loss}
 
     def _on_sketch(self, request: Request) -> dict[str, Any]:
-        return self._sketch(self._features())
+        return self._sketch(self._features()) | self.method.report(self.local)
 
     def _on_conclude(self, request: Request) -> dict[str, Any]:
         found = self.method.conclude(self.local) if self.is_target else {}

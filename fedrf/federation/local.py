@@ -72,12 +72,27 @@ class Local:
 
     def supervised(self, count: int, learning_rate: float) -> Progress:
         """Steps on the labels alone, as in the warm-up."""
-        return self.steps(None if self.is_target else self.cross_entropy, count, learning_rate * self.pace)
+        return self.steps(None if self.is_target else self.label_loss, count, learning_rate * self.pace)
 
     def embed(self, x: Tensor, noise: float = 0.0) -> Tensor:
         """Unit-norm features, in float32 on the device."""
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.mixed_precision):
             return self.model.embed(to_device(x, self.device), noise)
+
+    def read(self, x: Tensor, noise: float = 0.0) -> tuple[Tensor, Tensor]:
+        """Unit-norm features and the model's outputs, in float32 on the device."""
+        features = self.embed(x, noise)
+        return features, self.model.classify(features)
+
+    @cached_property
+    def batches(self) -> list[Tensor]:
+        """The client's sample, in batches on the device."""
+        return list(self.sample.split(256))
+
+    def draw(self) -> tuple[Tensor, Tensor]:
+        """A random training batch from the sample, and its rows' places among those of ``batches``."""
+        places = torch.randperm(len(self.sample), device=self.device)[: self.feed.batch_size]
+        return self.sample[places], places
 
     @cached_property
     def sample(self) -> Tensor:
@@ -85,7 +100,7 @@ class Local:
         limit = min(SKETCH_ROWS, max(64, SAMPLE_NUMBERS // torch.Size(self.feed.rows.shape).numel()))
         return torch.cat([batch.x for batch in self.feed.sample(limit)]).to(self.device)
 
-    def cross_entropy(self, features: Tensor, labels: Tensor) -> Tensor:
+    def label_loss(self, features: Tensor, labels: Tensor) -> Tensor:
         """The client's own class shares are added to the logits, so the model need not learn them.
 
         It then treats all classes alike, however rare one is, or absent from this client.

@@ -19,4 +19,4 @@ class FedRFAdapt(Method):
 
     def loss(self, local: Local, peer: Tensor, features: Tensor, labels: Tensor | None) -> Tensor:
         mmd = self.config.mmd_weight * (local.random_features.sketch(features) - peer).square().sum()
-        return mmd if labels is None else mmd + local.cross_entropy(features, labels)
+        return mmd if labels is None else mmd + local.label_loss(features, labels)

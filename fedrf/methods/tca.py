@@ -33,4 +33,4 @@ class FedRFTCA(Method):
     def loss(self, local: Local, peer: Tensor, features: Tensor, labels: Tensor | None) -> Tensor:
         gap = local.random_features.sketch(features.detach()) - peer  # Detached, so that this term trains P alone.
         mmd = self.config.mmd_weight * local.model.projection.get_submodule("linear")(gap).square().sum()
-        return mmd if labels is None else mmd + local.cross_entropy(features, labels)
+        return mmd if labels is None else mmd + local.label_loss(features, labels)

@@ -12,10 +12,11 @@ from torch.nn import functional as F
 from fedrf.config import Config
 from fedrf.model.backbones import Backbone, build_backbone
 from fedrf.model.scaling import Scaler
+from fedrf_kernels._runtime.modes import BatchNorm
 
 PARTS = ("scaler", "extractor", "projection", "classifier")  # What can be sent. The frozen backbone never is.
 LOGIT_SCALE = 8.0  # Unit-norm features would otherwise need large weights for confident predictions.
-BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+BATCH_NORMS = BatchNorm  # Subclasses from other libraries count too.
 
 
 class View(NamedTuple):
@@ -108,6 +109,11 @@ class Model(nn.Module):
     def embed(self, x: Tensor, noise: float = 0.0) -> Tensor:
         """Unit-norm features of what the frozen backbone puts out, or of raw samples where there is none."""
         return F.normalize(self.extractor(self.scaler(x, noise) if noise else self.scaler(x)).float(), dim=1)
+
+    def read(self, x: Tensor, noise: float = 0.0) -> tuple[Tensor, Tensor]:
+        """The features of ``embed`` and the outputs, from one pass."""
+        features = self.embed(x, noise)
+        return features, self.classify(features)
 
     def represent(self, x: Tensor) -> Tensor:
         """The richest vectors in which distance means something. ``embed`` keeps only what the sources' labels need."""

@@ -38,7 +38,7 @@ class Lockstep:
         client = self.clients[name]
         batch = client.feed.next()
         features = client.local.embed(batch.x, client.local.noise)
-        return features, features.new_zeros(()) if batch.y is None else client.local.cross_entropy(features, batch.y)
+        return features, features.new_zeros(()) if batch.y is None else client.local.label_loss(features, batch.y)
 
     def run(
         self,
