@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 ANY_PYTHON := $(or $(wildcard $(BIN)/python),$(PYTHON))
 
-.PHONY: demo test test-slow lint bench gpu-check gpu-test
+.PHONY: demo test test-slow lint api bench gpu-check gpu-test
 
 demo: .venv/.train
 	$(BIN)/fedrf demo
@@ -19,6 +19,9 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+api: .venv/.dev
+	$(BIN)/python docs/make_api.py
 
 bench: .venv/.bench
 	$(BIN)/python -m bench $(ARGS)

@@ -124,7 +124,7 @@ class MMDLoss(DropIn):
         sampling: ``"independent"`` or ``"orthogonal"``, for those.
         seed: Decides them.
         process_group: With them, compute the loss of the global batch of these ranks.
-        **kwargs: ``max_iter``, ``num_class``, ``loss_type`` and ``gamma``, which DeepDA's trainer passes. They do nothing.
+        **kwargs: ``max_iter``, ``num_class``, ``loss_type`` and ``gamma`` are ignored. DeepDA's trainer passes them.
 
     Raises:
         ValueError: For an option that is unknown or out of range.

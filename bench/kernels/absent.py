@@ -48,14 +48,15 @@ def _no_product(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
 def absent_card(arch: int, run: Callable[..., Any] = launch.run) -> Iterator[None]:
     """CPU tensors take the Triton back end, with that card's tiles. Each launch goes to ``run``."""
     triton.runtime.driver.set_active(AbsentCard(arch))
+    # Plain functions stand in, since a mock's own time would count in ``host_time``.
     with (
         mock.patch.object(launch, "run", run),
         mock.patch.object(launch, "mm", _no_product),
-        mock.patch.object(configs, "card", lambda device: CARDS[arch]),
+        mock.patch.object(configs, "card", lambda device: CARDS[arch]),  # noqa: PT008
         mock.patch.object(backends, "_backend", _backend),
-        mock.patch.object(backends, "_interpreting", lambda: True),
-        mock.patch.object(proofs, "_read", lambda path: "passed"),
-        mock.patch.object(proofs, "_write", lambda *record: None),
+        mock.patch.object(backends, "_interpreting", lambda: True),  # noqa: PT008
+        mock.patch.object(proofs, "_read", lambda path: "passed"),  # noqa: PT008
+        mock.patch.object(proofs, "_write", lambda *record: None),  # noqa: PT008
         mock.patch.dict(proofs._verdicts),
         mock.patch.dict(tape._tapes, clear=True),
     ):

@@ -86,7 +86,9 @@ def _tiles(text: str) -> list[tuple[str, tuple[int, ...]]]:
     kernel, _, sizes = text.partition("=")
     choices = [[_positive(size) for size in part.split(",")] for part in sizes.split("x")]
     if kernel not in ("sketch", "fused", "slopes", "product", "weights") or len(choices) != 5:
-        raise argparse.ArgumentTypeError(f"{text!r} is not like sketch=64x64x64x4x2 (or fused, slopes, product, weights)")
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not like sketch=64x64x64x4x2 (or fused, slopes, product, weights)"
+        )
     return [(kernel, tiles) for tiles in itertools.product(*choices)]
 
 

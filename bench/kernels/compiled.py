@@ -4,7 +4,8 @@
 
 The package's own launch code runs on CPU tensors, with each launch turned into a compilation, so these are the
 binaries that a card would get. It fails if one does not fit the card's shared or tensor memory, spills registers,
-lacks tensor-core instructions, races with an unfinished product, has atomics, or is compiled anew for another batch size.
+lacks tensor-core instructions, races with an unfinished product, has atomics, or is compiled anew for another batch
+size.
 """
 
 import argparse
@@ -52,9 +53,12 @@ class Launch(NamedTuple):
 def launches(variant: Variant, rows: int, arch: int) -> list[Launch]:
     seen: list[Launch] = []
     inputs = variant.inputs(rows, _FREQUENCIES, "cpu")
-    with absent_card(arch, lambda kernel, _, *args, **options: seen.append(Launch(kernel, args, options))):
-        with proofs.unguarded():
-            variant.value(inputs, "triton").sum().backward()
+
+    def record(kernel: Any, grid: object, *args: Any, **options: Any) -> None:
+        seen.append(Launch(kernel, args, options))
+
+    with absent_card(arch, record), proofs.unguarded():
+        variant.value(inputs, "triton").sum().backward()
     return seen
 
 

@@ -11,7 +11,7 @@ import fedrf_kernels as fk
 from fedrf_kernels._features.frequencies import Draw, Recipe, draw_anew
 from fedrf_kernels._features.kernels import KERNELS
 from fedrf_kernels._losses.dispatch import solve
-from fedrf_kernels._losses.problem import Problem, LossSettings
+from fedrf_kernels._losses.problem import LossSettings, Problem
 from fedrf_kernels._sketch import hadamard, proven
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32

@@ -14,7 +14,7 @@ import math
 import torch
 from torch import Tensor
 
-from .encoding import Encoding, ClippingLimits, bounded, common_categories
+from .encoding import ClippingLimits, Encoding, bounded, common_categories
 
 _MOST_ROWS = 1000  # Of each side, and of each period.
 

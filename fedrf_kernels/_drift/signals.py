@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from .columns import centred_ranks, quantiles
-from .encoding import Encoding, ClippingLimits, bounded, numeric_columns
+from .encoding import ClippingLimits, Encoding, bounded, numeric_columns
 from .unusual import mean_of_others, score_distances, score_summaries, size_weights
 
 _BINS = 10

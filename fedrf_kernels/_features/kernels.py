@@ -99,7 +99,9 @@ KERNELS = {
     "rational_quadratic": KernelFunction(
         _rational_quadratic, lambda random, count: np.sqrt(random.standard_exponential(count))
     ),
-    "inverse_multiquadric": KernelFunction(_inverse_multiquadric, lambda random, count: np.sqrt(random.chisquare(1, count))),
+    "inverse_multiquadric": KernelFunction(
+        _inverse_multiquadric, lambda random, count: np.sqrt(random.chisquare(1, count))
+    ),
     "energy": KernelFunction(_energy, cusp=True),
     "linear": KernelFunction(_linear, of_products=True),
     "polynomial": KernelFunction(_polynomial, of_products=True),

@@ -32,11 +32,6 @@ class RandomFeatures(FrequencyModule):
         sampling: ``"independent"`` or ``"orthogonal"``, which is faster and more accurate on wide features.
         seed: Decides the frequencies.
 
-    Attributes:
-        omega: Ω, ``(num_frequencies, dim)``, in bfloat16.
-        scale: ``(num_frequencies,)`` in float32: the bandwidth and the kernel's heavy tail.
-        fingerprint: A digest of frequencies and bandwidth. Sketches are comparable if, and only if, theirs are equal.
-
     Raises:
         ValueError: If the bandwidth is ``"median"``, the kernel has no random features, or an option is out of range.
 

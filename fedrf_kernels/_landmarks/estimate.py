@@ -143,7 +143,9 @@ def _first_outliers(far: Tensor, size: int) -> _Outliers:
     return _Outliers(far & (running <= size), seats, numbers <= running[-1])
 
 
-def _missed(features: Features, left: Tensor, factors: Tensor, counts: Tensor, kernel: str, gammas: Tensor) -> _RunningSums:
+def _missed(
+    features: Features, left: Tensor, factors: Tensor, counts: Tensor, kernel: str, gammas: Tensor
+) -> _RunningSums:
     """What the landmarks miss on the pairs within blocks, each pair taken ``counts`` times."""
     size = counts.shape[-1]
     blocks = Features(*(each.unflatten(0, (-1, size)) for each in features))

@@ -12,7 +12,7 @@ from .._runtime.modes import eager, readable
 from .advice import BandwidthWatch
 from .dispatch import solve, trains
 from .gradient_error import gradient_error
-from .problem import Problem, LossSettings, pair_problem
+from .problem import LossSettings, Problem, pair_problem
 from .ranks import Ranks
 
 

@@ -19,7 +19,7 @@ from .._sketch.function import centered_sketch, to_origin
 from .._sketch.hadamard import project
 from .groups import Groups, Mix, coefficients, loss_of_means, make_groups, make_mix
 from .pool import Pool
-from .problem import Problem, LossSettings
+from .problem import LossSettings, Problem
 from .spread import without_scaling
 
 

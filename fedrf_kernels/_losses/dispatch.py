@@ -11,7 +11,7 @@ from .._runtime.modes import needs_gradient, result_dtype, widest_dtype
 from .advice import warn_of_laplacian_gradient
 from .composed import composed_loss
 from .fused import fused_loss
-from .problem import Problem, LossSettings
+from .problem import LossSettings, Problem
 
 
 class Estimator(NamedTuple):

@@ -10,7 +10,7 @@ from .._features.bandwidth import Given
 from .._features.frequencies import Frequencies, make_recipe
 from .._runtime.modes import result_dtype, widest_dtype
 from .dispatch import solve, trains
-from .problem import Problem, LossSettings, pair_problem
+from .problem import LossSettings, Problem, pair_problem
 from .ranks import Ranks
 
 

@@ -24,7 +24,7 @@ from .choice import ALWAYS_EXACT, FIXED_LANDMARKS, fresh_rows, landmarks_pay
 from .dispatch import solve
 from .groups import make_groups, make_mix, unbiased_gain
 from .pool import Pool
-from .problem import Problem, LossSettings
+from .problem import LossSettings, Problem
 
 
 class _Class(NamedTuple):

@@ -19,7 +19,7 @@ from .._runtime.library import LIBRARY, define
 from .._runtime.modes import no_autocast, result_dtype, transforming, widest_dtype
 from .groups import make_groups, make_mix
 from .packed import DIFFERENTIABLE, Inputs, Options, composed_results, pack
-from .problem import Problem, LossSettings
+from .problem import LossSettings, Problem
 
 _ORDINARY = (Tensor, torch.nn.Parameter)  # A subclass may have no memory of its own.
 

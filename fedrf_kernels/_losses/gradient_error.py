@@ -11,7 +11,7 @@ from .composed import pooled_rows, row_cliques
 from .dispatch import solve
 from .groups import coefficients, make_groups, make_mix
 from .pool import Pool
-from .problem import Problem, LossSettings
+from .problem import LossSettings, Problem
 
 _PROBES = 128  # Rows of each side. Their error is within about a tenth of that of all rows.
 

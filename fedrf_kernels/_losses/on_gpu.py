@@ -64,7 +64,7 @@ def _launch(data: Data, configuration: Configuration) -> Results:
 
 
 def compute_apart(inputs: Inputs, options: Options, needs: Sequence[bool]) -> Results:
-    """As an operator returns them: the value in float64, one bandwidth for each set, and no two results in one buffer."""
+    """As an operator returns them: the value in float64, one bandwidth a set, and no two results in one buffer."""
     value, sigmas, gradients = compute(inputs, (), options, needs, torch.float64)
     if gradients[1] is not None and inputs.omega is not None:
         gradients[1] = gradients[1].clone()

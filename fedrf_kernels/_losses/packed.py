@@ -11,7 +11,7 @@ from .._features.kernels import NAMES
 from .._runtime.modes import no_saved_tensors_hooks, result_dtype
 from .._runtime.scratch import kept_bytes, working_bytes
 from .composed import composed_loss
-from .problem import ESTIMATORS, MIXES, Problem, LossSettings
+from .problem import ESTIMATORS, MIXES, LossSettings, Problem
 
 DIFFERENTIABLE = 7  # So many of the inputs, from the first on, may have a gradient.
 Results: TypeAlias = tuple[Tensor, Tensor, list[Tensor | None]]
@@ -61,7 +61,9 @@ def _unpack(inputs: Inputs, options: Options, backend: str) -> tuple[Problem, Lo
     problem = Problem(*inputs[:6], options.classes, MIXES[options.mix], inputs.y_within)  # type: ignore[arg-type, call-arg]
     draw = None if inputs.omega is None or inputs.tail is None else Draw(inputs.omega, inputs.tail)
     estimator = ESTIMATORS[options.estimator]
-    return problem, LossSettings(NAMES[options.kernel], bool(options.unbiased), estimator, draw, inputs.key, None, backend)
+    return problem, LossSettings(
+        NAMES[options.kernel], bool(options.unbiased), estimator, draw, inputs.key, None, backend
+    )
 
 
 def composed_results(inputs: Inputs, options: Options, needs: Sequence[bool], backend: str = "auto") -> Results:

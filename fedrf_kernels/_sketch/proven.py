@@ -42,7 +42,9 @@ def forward(inputs: SketchInputs, phases: Tensor) -> Tensor | None:
 def backward(grad: Tensor, inputs: SketchInputs, phases: Tensor, needs: Sequence[bool]) -> list[Tensor | None] | None:
     def prove() -> None:
         small, wide, wide_phases = _small(inputs, phases)
-        upstream = proofs.RandomInputs().like(grad, 1 if small.weights is None else small.weights.shape[1], grad.shape[1])
+        upstream = proofs.RandomInputs().like(
+            grad, 1 if small.weights is None else small.weights.shape[1], grad.shape[1]
+        )
         actual = sketch.backward(upstream, *small, wide_phases.to(phases), needs)
         proofs.compare(actual, reference.backward(upstream.cpu().double(), *wide, needs), small.x.dtype)
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -127,3 +128,12 @@ def finish(process):
 
 def run_python(code, **environment):
     return finish(start_python(code, **environment))
+
+
+def run_page(name):
+    """The variables that the Python blocks of a page of the manual leave behind."""
+    torch.manual_seed(0)
+    variables = {}
+    for block in re.findall(r"```python\n(.*?)```", (ROOT / "docs" / name).read_text(encoding="utf-8"), re.DOTALL):
+        exec(block, variables)
+    return variables

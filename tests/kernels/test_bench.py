@@ -41,3 +41,31 @@ def test_tiles_can_be_swept(backend, device, tmp_path):
     rows = list(csv.DictReader((tmp_path / "tiles.csv").read_text().splitlines()))
     assert [row["tiles"].split()[0] for row in rows[1:3]] == ["sketch=16x32x16x4x2", "sketch=32x32x16x4x2"]
     assert all(float(row["value_error"]) < 2e-5 for row in rows)
+
+
+@pytest.mark.parametrize(("suite", "flag"), [("sets", "--n=8"), ("everyday", "--frequencies=8"), ("choice", "--peers")])
+def test_a_flag_that_a_suite_cannot_obey_is_refused(suite, flag, capsys):
+    with pytest.raises(SystemExit):
+        cli.main(["--suite", suite, flag])
+    assert f"--suite {suite} does not take {flag.partition('=')[0]}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("suite", [name for name, suite in cli.SUITES.items() if "n" in suite.flags])
+def test_a_suite_obeys_the_flags_that_it_takes(suite):
+    arguments = cli._parser().parse_args(["--n", "12", "--dim", "5", "--peers", "eager", "--device", "cpu"])
+    cases = list(cli._cases(suite, arguments))
+    assert {(case.facts["n"], case.facts["dim"], case.inputs[0].shape[-1]) for case in cases} == {(12, 5, 5)}
+    if "peers" in cli.SUITES[suite].flags:
+        assert not [entry.name for case in cases for entry in case.entries if "compile" in entry.name]
+
+
+@pytest.mark.parametrize("suite", ["everyday", "published"])
+def test_the_peers_compute_our_loss(suite):
+    arguments = cli._parser().parse_args(["--n", "12", "--dim", "5", "--peers", "eager", "--device", "cpu"])
+    cases = [case for case in cli._cases(suite, arguments) if case.truth]
+    assert len(cases) > 5
+    for case in cases:
+        # HSIC's exact peer is what our random features estimate.
+        peers = [entry for entry in case.entries[1:] if "exact" not in entry.name]
+        values = [entry.build()(*case.inputs).item() for entry in peers]
+        assert values == pytest.approx([case.truth(*case.inputs).item()] * len(peers), rel=2e-3), case.name

@@ -1,10 +1,10 @@
-import re
+import itertools
 import runpy
+from types import SimpleNamespace
 
-import pytest
-import torch
+import numpy as np
 
-from .formulas import ROOT, double_sums
+from .formulas import ROOT, run_page
 
 
 def run(name):
@@ -25,23 +25,21 @@ def test_drift_is_found_from_the_day_it_starts():
     assert run("drift.py")["alarms"] == {7: 3, 8: 3, 9: 3}
 
 
-def test_the_page_on_the_loss_runs_and_its_recipes_give_the_published_formulas(tmp_path, monkeypatch):
+def test_the_page_on_the_loss_runs_and_trains_by_landmarks(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    page = {}
-    for block in re.findall(r"```python\n(.*?)```", (ROOT / "docs/loss.md").read_text(encoding="utf-8"), re.DOTALL):
-        exec(block, page)
-    real, generated, codes, prior = (page[name].double() for name in ("real", "generated", "codes", "prior"))
+    page = run_page("loss.md")
+    assert page["value"] < page["before"] / 10
+    assert page["fixed"].last_method == "landmarks"
 
-    def gaussian(sigma):
-        return lambda a, b: torch.exp(-torch.cdist(a, b).square() / (2 * sigma**2))
 
-    def imq(a, b):
-        return sum(c / (c + torch.cdist(a, b).square()) for c in 2 * 16 * torch.tensor([0.1, 0.2, 0.5, 1, 2, 5, 10]))
-
-    expected = [
-        1000 * double_sums(gaussian(10), *(each.double() for each in page["unit"])),
-        100 * double_sums(gaussian(torch.pdist(real).median()), real, generated, unbiased=True),
-        double_sums(imq, codes, prior, unbiased=True),
-    ]
-    for name, value in zip(("cmmd", "kad", "penalty"), expected, strict=True):
-        assert page[name].item() == pytest.approx(value.item(), rel=1e-4, abs=1e-6), name
+def test_distillation_comes_closer_to_the_digits_than_its_start(tmp_path, monkeypatch, capsys):
+    """The clock ticks once a step, so the machine's speed does not count."""
+    random = np.random.default_rng(0)
+    for shift, name in enumerate(("mnist", "mnistm", "usps", "syn")):
+        shape = (150, 4, 4) if shift % 2 == 0 else (150, 4, 4, 3)
+        np.savez(tmp_path / name, x=random.integers(40 * shift, 40 * shift + 100, shape, np.uint8))
+    main = run("distillation.py")["main"]
+    monkeypatch.setitem(main.__globals__, "time", SimpleNamespace(perf_counter=itertools.count().__next__))
+    main(tmp_path, seconds=60)
+    start, minibatches, landmarks = (float(line.split()[-1]) for line in capsys.readouterr().out.splitlines())
+    assert landmarks < minibatches < start

@@ -276,7 +276,7 @@ def pulls_kernel(
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """Adds 4 Σⱼ slopeᵢⱼ (zᵢ − zⱼ) over the ``used`` tiles of a span, for ``moving`` tiles of rows from ``first_moving``."""
+    """Adds 4 Σⱼ slopeᵢⱼ (zᵢ − zⱼ) over ``used`` tiles of a span, for ``moving`` tiles of rows from ``first_moving``."""
     batch, rows, tiles = (tl.program_id(0) // moving).to(tl.int64), n + m, tl.cdiv(own_rows, TILE)
     row_tile = first_moving + tl.program_id(0) % moving
     i = (row_tile * TILE + tl.arange(0, TILE)).to(tl.int64)

@@ -1,4 +1,3 @@
-import re
 import subprocess
 import sys
 
@@ -10,7 +9,7 @@ import torch
 import fedrf_kernels as fk
 from fedrf_kernels._drift import permutation
 
-from ..formulas import ROOT
+from ..formulas import run_page
 
 
 @pytest.fixture
@@ -176,9 +175,7 @@ def test_memory_does_not_grow_with_the_permutations(reference, window):
 
 def test_the_page_on_drift_runs_and_finds_what_it_says(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    page = {}
-    for block in re.findall(r"```python\n(.*?)```", (ROOT / "docs/drift.md").read_text(encoding="utf-8"), re.DOTALL):
-        exec(block, page)
+    page = run_page("drift.md")
     assert page["result"].drift
     assert not page["ordinary"].drift
     assert page["faulty"].column_scores.idxmax() == "distance"

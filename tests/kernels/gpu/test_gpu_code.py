@@ -125,7 +125,10 @@ def test_the_kernels_tests_need_only_torch_numpy_and_pytest(tmp_path):
         folders = [f"tests/kernels/{name}" for name in ("gpu", "sketch", "losses")]
         sys.exit(pytest.main([*folders, "-q", "-k", "triton and (replay or double_sums and 1)"]))
     """
-    assert " passed" in run_python(FEW_PACKAGES + code, FEDRF_CACHE_DIR=str(tmp_path), PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")[0]
+    assert (
+        " passed"
+        in run_python(FEW_PACKAGES + code, FEDRF_CACHE_DIR=str(tmp_path), PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")[0]
+    )
 
 
 @pytest.mark.slow
