@@ -45,12 +45,15 @@ class Shards:
 
 
 class Reader(Shards):
-    """One file, a folder of shards, or a folder of images. No file is opened until it is needed."""
+    """One file, a folder of shards, or a folder of images. No file is opened until it is needed.
+
+    With ``series``, the model takes an array's matrices in their shape, so none is taken for an image.
+    """
 
     path: Path
 
-    def __init__(self, path: Path, options: ReadOptions) -> None:
-        self.path, self.options = path, options
+    def __init__(self, path: Path, options: ReadOptions, *, series: bool = False) -> None:
+        self.path, self.options, self._series = path, options, series
         self.files, self.notes = find_files(path, options.format)
         self._holds_images = is_image(self.files[0])
 
@@ -64,6 +67,8 @@ class Reader(Shards):
 
     def _open(self, file: Path) -> DataFile:
         shard = open_file(file, self.options)
+        if self._series:
+            shard.read_as_series()
         if constants := partition_of(file, self.path):
             shard.add_constants(constants)
         return shard

@@ -97,7 +97,9 @@ class Schema:
         return replace(cls(**state), moments=Moments(*state["moments"].numpy()))
 
 
-def merge(descriptions: Mapping[str, Description], image_size: int, target: str = "") -> tuple[Schema, list[str]]:
+def merge(
+    descriptions: Mapping[str, Description], image_size: int, target: str = "", task: str = "classification"
+) -> tuple[Schema, list[str]]:
     """One schema for these clients, and warnings. The columns that most of them have are the right ones."""
     notes = _duplicate_notes(descriptions)
     if all(are_sparse(each.columns) for each in descriptions.values()):
@@ -126,7 +128,7 @@ def merge(descriptions: Mapping[str, Description], image_size: int, target: str 
 
     pooled = reduce(Moments.merge, map(moments, descriptions.values()), Moments.of(np.empty((0, len(numbers)))))
     by_source = {name: description.classes for name, description in descriptions.items() if description.classes}
-    classes, class_notes = merge_classes(by_source, "classification", reference.outputs) if by_source else ([], [])
+    classes, class_notes = merge_classes(by_source, task, reference.outputs) if by_source else ([], [])
     schema = Schema(
         classes=classes, columns=columns, categories=categories, moments=pooled, image_size=0 if columns else image_size
     )

@@ -3,7 +3,7 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,9 @@ from filelock import FileLock
 from torch import nn
 
 from fedrf import storage
+from fedrf.config import Config
 from fedrf.data.checks.columns import unseen_notes
+from fedrf.data.classes import places_in
 from fedrf.data.description import Description
 from fedrf.data.labels import Use
 from fedrf.data.options import ReadOptions
@@ -21,7 +23,7 @@ from fedrf.data.reader import Reader, Shards
 from fedrf.data.rows import Rows
 from fedrf.data.schema import Schema
 from fedrf.data.store import StoredRows, is_stored, write_store
-from fedrf.data.stream import Stream
+from fedrf.data.stream import Chunk, Stream, recorded_labels
 from fedrf.data.survey import Survey, survey
 from fedrf.errors import InputError
 
@@ -77,8 +79,12 @@ class FileData(SiteData):
 
     shards: Reader
 
-    def __init__(self, path: Path, options: ReadOptions, cache: Path, use: Use) -> None:
-        self.shards, self.use, self._cache = Reader(path, options), use, cache
+    def __init__(
+        self, path: Path, options: ReadOptions, cache: Path, use: Use, task: str = Config.task, series: bool = False
+    ) -> None:
+        self.shards = Reader(path, options, series=series)
+        self.use, self._cache, self._task = use, cache, task
+        self._reading = [] if task == Config.task and not series else [task, series]
 
     @property
     def survey(self) -> Survey:
@@ -91,10 +97,11 @@ class FileData(SiteData):
     @cached_property
     def _surveyed(self) -> tuple[Survey, str]:
         self._stamp = self.shards.stamp()
-        path = self._cache / f"survey-{_key(self._stamp, asdict(self.shards.options), self.use.value)}.safetensors"
+        key = _key(self._stamp, asdict(self.shards.options), self.use.value, *self._reading)
+        path = self._cache / f"survey-{key}.safetensors"
         with FileLock(path.with_suffix(".lock")):
             if not storage.all_intact(path, _SURVEY):
-                found = survey(self.shards, self.use)
+                found = survey(self.shards, self.use, self._task)
                 fields = vars(found) | {"description": found.description.state()}
                 _SURVEY.save(path, {"digest": self.shards.digest(), "survey": fields, "files": {}})
         state = _SURVEY.load(path)
@@ -104,7 +111,8 @@ class FileData(SiteData):
     def folder(self, schema: Schema) -> Path:
         """It is named after all that decides the rows."""
         read = self.digest, self.shards.partitions(), asdict(self.shards.options), self.survey.description.rows
-        return self._cache / f"rows-{_key(*read, schema.state())}"
+        role = [] if self._task == Config.task else [self.use.value]  # See ``_stored_labels``.
+        return self._cache / f"rows-{_key(*read, schema.state(), *self._reading, *role)}"
 
     def rows(self, schema: Schema) -> StoredRows:
         folder = self.folder(schema)
@@ -114,8 +122,24 @@ class FileData(SiteData):
         return StoredRows(folder, schema.expand)
 
     def _encoded(self, schema: Schema) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        stream = Stream(self.shards, schema, "the other clients", self.use, repeats=True)
+        has_columns = self._task == "multilabel" and self.use is Use.TRAIN
+        recorded = recorded_labels(self.shards, by_header=False)[0] if has_columns else []
+        read = replace(schema, classes=recorded or schema.classes)
+        stream = Stream(self.shards, read, "the other clients", self.use, task=self._task, repeats=True)
         for chunk in stream.labelled() if self.use is Use.TRAIN else stream:
-            yield chunk.x.numpy(), np.full(len(chunk.x), -1) if chunk.y is None else chunk.y.numpy()
+            yield chunk.x.numpy(), self._stored_labels(chunk, stream.labels.names, schema.classes)
         if self.shards.stamp() != self._stamp:
             raise InputError(f"{self.shards.path} changed while it was being read. Start again.")
+
+    def _stored_labels(self, chunk: Chunk, names: list[str], classes: list[str]) -> np.ndarray:
+        """Several labels get a column for each class. The target has one more, for all that no source has."""
+        if self._task == Config.task:
+            return np.full(len(chunk.x), -1) if chunk.y is None else chunk.y.numpy()
+        if self._task == "regression":
+            return np.full((len(chunk.x), 1), np.nan) if chunk.y is None else chunk.y.numpy()
+        found = np.empty((len(chunk.x), 0)) if chunk.y is None else chunk.y.numpy()
+        places = places_in(classes, names[: found.shape[1]])
+        stored = np.column_stack([found, np.full(len(found), np.nan)])[:, places]
+        if self.use is Use.SCORE:
+            stored = np.column_stack([stored, (found[:, len(classes) :] == 1).any(1)])
+        return stored.astype(np.float32)

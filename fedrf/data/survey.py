@@ -1,7 +1,7 @@
 """The first pass over a site's rows, before any schema exists. It finds which columns hold numbers, and which text."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fedrf.data.checks.columns import FEW_ROWS
 from fedrf.data.description import Description
@@ -11,7 +11,7 @@ from fedrf.data.labels import Use
 from fedrf.data.layout import Layout
 from fedrf.data.options import MAX_CATEGORIES
 from fedrf.data.reader import Shards
-from fedrf.data.stream import Stream
+from fedrf.data.stream import Stream, recorded_labels
 from fedrf.errors import InputError, quote
 
 _MANY_QUANTITIES = 8  # Fewer, such as "36 months" and "60 months", may well be categories.
@@ -37,24 +37,26 @@ class _NumbersAfterAll(Exception):
     """Columns whose first rows were empty or text have turned out to hold numbers."""
 
 
-def survey(shards: Shards, use: Use) -> Survey:
-    """Read every row. Labels, if they have a use, are read as classes."""
+def survey(shards: Shards, use: Use, task: str = "classification") -> Survey:
+    """Read every row, and its label if that has a use. A regression has one class, which all rows are of."""
     if shards.columns == []:
         raise InputError(f"{shards.first.path} has no columns besides the label and those ignored.")
     texts = shards.first.text_columns() | (set(shards.options.categorical) & set(shards.columns or ()))
+    recorded, never = recorded_labels(shards, by_header=False) if (task, use) == ("multilabel", Use.TRAIN) else ([], [])
     while True:
         try:
-            return _FirstPass(shards, texts, use).run()
-        except _NumbersAfterAll as found:
-            texts -= set(found.args)
+            found = _FirstPass(shards, texts, use, task, recorded).run()
+            return replace(found, notes=found.notes + never)
+        except _NumbersAfterAll as numbers:
+            texts -= set(numbers.args)
 
 
 class _FirstPass(Stream):
     """A stream under the first file's own columns. It knows no categories yet, and decodes no image."""
 
-    def __init__(self, shards: Shards, texts: Collection[str], use: Use) -> None:
+    def __init__(self, shards: Shards, texts: Collection[str], use: Use, task: str, classes: list[str]) -> None:
         layout = Layout.of(shards.columns or [], {name: [] for name in sorted(texts, key=natural)})
-        super().__init__(shards, layout, shards.first.path, use, pads=False)
+        super().__init__(shards, replace(layout, classes=classes), shards.first.path, use, task=task, pads=False)
         self._selection = self._selection._replace(decode=False)
         self._declared = {*shards.options.categorical, *shards.first.value_names}
 
@@ -65,7 +67,9 @@ class _FirstPass(Stream):
             for _ in parts:
                 pass
             self._check_limit()
-        counts = dict(self.labels.counts)
+        counts = dict(+self.labels.counts)
+        if self._task == "regression" and self.shards.first.label and self.rows > self.labels.unlabelled:
+            counts = {self.labels.names[0]: self.rows - self.labels.unlabelled}
         classes = sorted(counts) if self.use is Use.TRAIN else []
         moments = self.columns.moments
         description = Description(

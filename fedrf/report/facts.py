@@ -55,7 +55,7 @@ def facts_of(result: dict[str, Any]) -> dict[str, str]:
         scores_text(scores) if scores else f"unknown: {why}"
     )
     if "calibration_error" in (scores or ()):
-        assumed = "" if once else ", for --prior equal"
+        assumed = "" if once or task != "classification" else ", for --prior equal"
         facts["Calibration error"] = f"{scores['calibration_error']:.3f}{assumed}"
     if once:
         facts["Sources' shares"] = _few(f"{name} {share:.0%}" for name, share in once["source_weights"].items())

@@ -85,7 +85,9 @@ def render(
 ) -> str:
     """The page for ``result``, as in result.json. For ``shown``, see ``Outcome``."""
     if isinstance(shown, Tensor):
-        template, parts = "one_round.html.jinja", _of_one_round(result, scores, shown)
+        template, parts = "one_round.html.jinja", _of_outputs(result, scores, shown)
+        if not result.get("one_round"):  # A regression, or several labels, from rounds.
+            parts |= {"curves": _image(figures.curves(history)), "distances": _distances(result)}
     else:
         template, parts = "report.html.jinja", _of_rounds(result, history, *shown)
     environment = jinja2.Environment(
@@ -118,8 +120,8 @@ def _of_rounds(result: dict[str, Any], history: Sequence[dict[str, Any]], before
     }
 
 
-def _of_one_round(result: dict[str, Any], scores: Scores, outputs: Tensor) -> dict[str, Any]:
-    task = result["one_round"]["task"]
+def _of_outputs(result: dict[str, Any], scores: Scores, outputs: Tensor) -> dict[str, Any]:
+    task = (result.get("one_round") or result["settings"])["task"]
     if task == "regression":
         pairs = None if scores.pairs is None else scores.pairs.tolist()
         figure = figures.predictions(outputs[:, 0].numpy(), "prediction", pairs, ("truth", "prediction"))

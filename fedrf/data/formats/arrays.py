@@ -92,6 +92,7 @@ class ArrayFile(DataFile):
         if math.prod(shape) > 2 * MAX_COLUMNS:  # No label or --ignore will bring it within the limit.
             check_width(self.path, math.prod(shape))
         self.by_place = not self._samples.columns
+        self.sample_shape = tuple(shape)
         names = self._samples.columns or [str(place) for place in range(math.prod(shape))]
         if twice := [name for name, count in Counter(names).items() if count > 1 and name not in options.ignore]:
             raise InputError(f"{self.path} has more than one column named {listing(twice)}. Rename them.")
@@ -106,7 +107,14 @@ class ArrayFile(DataFile):
         self.columns = [name for name in names if name not in taken]
         check_width(self.path, len(self.columns))
         if self.is_series:
-            self.remarks = [f"each sample of shape {tuple(shape)} taken as one row"]
+            self.remarks = [f"each sample of shape {tuple(shape)} taken as one row (see --backbone series-cnn)"]
+
+    def read_as_series(self) -> None:
+        shape = list(self._samples.shape[1:])
+        if self.columns is None and sum(length > 1 for length in shape) == 2:
+            self._name_columns(shape)
+            self.notes = []
+        self.remarks = [f"samples of shape {tuple(shape)}"] if self.columns and len(shape) > 1 else []
 
     def _check_images(self, shape: list[int]) -> None:
         self.columns = None

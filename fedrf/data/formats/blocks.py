@@ -148,6 +148,7 @@ class DataFile(ABC):
         notes: Warnings about it.
         image_paths: The image files that it stands for, if it does. Its rows are then named by their paths.
         gap_advice: What to do about a missing value.
+        sample_shape: The shape of an array's samples, of which its columns are the flattened values.
     """
 
     path: Path | str
@@ -163,11 +164,16 @@ class DataFile(ABC):
     remarks: Sequence[str] = ()
     notes: Sequence[str] = ()
     image_paths: Sequence[Path] = ()
+    sample_shape: tuple[int, ...] = ()
     gap_advice = "Fill it in, or pass --missing mean"
 
     def text_columns(self) -> set[str]:
         """The columns whose first rows do not look like numbers."""
         return set()
+
+    def read_as_series(self) -> None:
+        """Take no matrix for an image. Only arrays have any."""
+        return None
 
     def add_constants(self, constants: Mapping[str, str]) -> None:
         """Take in the columns that the names of its folders hold, such as year=2024."""
