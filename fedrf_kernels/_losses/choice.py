@@ -43,7 +43,7 @@ def landmarks_pay(problem: Problem, kernel: str, bands: int) -> bool:
         return rows > _EXACT_ON_GPU * max(1, problem.classes)
     pairs, cliques = _pairs_and_cliques(problem)
     passes = problem.classes if problem.has_probabilities else 1
-    per_row = size * (1.7 + 0.03 * size + 0.05 * dim)
+    per_row = size * (9 + 0.03 * size + 0.083 * dim)
     return _exact_nanoseconds(problem, pairs) > _PREMIUM * per_row * passes * (rows + 4 * size * cliques)
 
 
@@ -51,15 +51,15 @@ def random_features_pay(problem: Problem, count: int) -> bool:
     rows, dim = problem.rows, problem.x.shape[-1]
     if not problem.x.is_cpu:
         return rows > _EXACT_BEFORE_RANDOM_ON_GPU
-    per_row = count * (0.55 + 0.015 * dim) if transform_layout(count, dim) is None else 0.6 * count + 1.7 * dim
-    per_class = 0 if problem.x_labels is None else 0.05 * count * problem.classes
+    per_row = count * (0.8 + 0.022 * dim) if transform_layout(count, dim) is None else 0.95 * count + 1.8 * dim
+    per_class = 0 if problem.x_labels is None else 0.07 * count * problem.classes
     return _exact_nanoseconds(problem, _pairs_and_cliques(problem)[0]) > _PREMIUM * rows * (per_row + per_class)
 
 
 def _exact_nanoseconds(problem: Problem, pairs: float) -> float:
     """All costs are of forward and backward on two cores, fitted to ``python -m bench --suite choice``."""
     columns = problem.x.shape[-1] + (problem.classes / 3 if problem.has_probabilities else 0)
-    return pairs * (0.5 + 0.017 * columns)
+    return pairs * (1.25 + 0.022 * columns)
 
 
 def _pairs_and_cliques(problem: Problem) -> tuple[float, int]:
