@@ -4,7 +4,12 @@ import sys
 from collections.abc import Callable
 from importlib import import_module
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fedrf.api import fit
+    from fedrf.config import Config
+    from fedrf.predict import load
 
 __all__ = ["Config", "fit", "load"]
 

@@ -116,7 +116,9 @@ class Config(Settings):
     holdout: float = setting(
         0.0, "share of each source's rows to keep out of training and score", at_least=0, at_most=0.5
     )
-    backbone: str = setting("small-cnn", "for images: small-cnn, a torchvision model or timm/NAME")
+    backbone: str = setting(
+        "small-cnn", "for images: small-cnn, a torchvision model or timm/NAME; for series: series-cnn"
+    )
     finetune: bool = setting(False, "train the last stage of a pretrained backbone too")
     seed: int = setting(0, "seed of every random choice", at_least=0, below=2**32)
     device: str = setting("auto", "auto, cpu, cuda or cuda:N")

@@ -1,5 +1,7 @@
 """Choosing a device, and moving tensors to and from it."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -16,7 +18,9 @@ def choose_device(name: str) -> torch.device:
     return torch.device(name)
 
 
-def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """From pinned memory, a copy to a GPU runs while Python queues the next step."""
+def to_device(tensor: Any, device: torch.device) -> Tensor:
+    """It takes ``Keywords`` too. From pinned memory, a copy to a GPU runs while Python queues the next step."""
+    if not isinstance(tensor, Tensor):
+        return tensor.map(lambda each: to_device(each, device))
     pinned = tensor.pin_memory() if tensor.is_cpu and device.type == "cuda" else tensor
     return pinned.to(device, non_blocking=tensor.is_cpu)

@@ -14,6 +14,7 @@ from fedrf.errors import InputError
 
 MODEL, RESULT, REPORT, METRICS = "model.safetensors", "result.json", "report.html", "metrics.jsonl"
 CHECKPOINT, CACHE, _LOCK = "checkpoint.safetensors", ".fedrf-cache", ".lock"
+FIT_CHECKPOINT = "fit-checkpoint.safetensors"  # Its name lets a folder hold the saved model too.
 _RESTARTED = ".restarted"  # The checkpoint of the run before is gone, and the new run has none yet.
 SITE, SITE_LOCK = "site.safetensors", ".site.lock"  # A Flower node keeps its state here between messages.
 

@@ -5,7 +5,7 @@ import logging
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedrf.config import ONE_ROUND, PRIORS, Config
+from fedrf.config import PRIORS, Config
 from fedrf.data.formats.parquet import ParquetFile
 from fedrf.data.labels import Use
 from fedrf.data.layout import Layout, Placed
@@ -26,12 +26,14 @@ from fedrf.errors import InputError, listing, reading
 from fedrf.evaluation.priors import Priors
 from fedrf.evaluation.shifts import comparable, shifted_columns
 from fedrf.folder import CACHE, CHECKPOINT, MODEL, MODEL_FORMAT, RESULT
-from fedrf.methods import method_of
-from fedrf.model.network import Model, build_model
+from fedrf.model.layers import input_dtype
+from fedrf.model.network import FREE_LABELS, Model
+from fedrf.model_file import check_modules, model_state, network_of
 from fedrf.once.network import OneRoundModel
 
 _LINKS: dict[str, Any] = {"classification": nn.Softmax(1), "multilabel": nn.Sigmoid(), "regression": nn.Identity()}
 _NOT_FINITE = "The rows hold NaN or infinity, and the model was not trained with --missing mean."
+_OWN_ROWS = 256  # The size of a sample says little about the memory that the user's network needs.
 
 logger = logging.getLogger("fedrf")
 
@@ -77,8 +79,10 @@ class Classifier(nn.Module):
         """The values of each text column."""
         return {name: list(values) for name, values in self._schema.categories.items()}
 
-    def forward(self, samples: Any) -> Tensor:
-        return self.network(self._prepare(samples))
+    def forward(self, samples: Any = None, **keywords: Any) -> Tensor:
+        if keywords or isinstance(samples, Mapping):
+            return self.network(samples, **keywords)
+        return self.network(self._shaped(self._prepare(samples)))
 
     @torch.no_grad()
     def predict_proba(self, samples: Any, *, prior: str | None = None) -> np.ndarray:
@@ -86,12 +90,16 @@ class Classifier(nn.Module):
 
         The default is the model's own: the sources' under ``fedrf-once``, and equal shares under the other methods.
         """
-        if self._task == "regression":
-            raise InputError("A regression has no probabilities. Call the model for its predictions.")
-        prior, x = self._checked_prior(prior), self._prepare(samples)
+        if self._task in ("regression", FREE_LABELS):
+            kind = "A regression" if self._task == "regression" else "A model for labels that only its loss reads"
+            raise InputError(f"{kind} has no probabilities. Call the model for its predictions.")
+        prior = self._checked_prior(prior)
+        if isinstance(samples, Mapping):
+            return _LINKS[self._task](self._for_prior(self.network(samples).cpu(), prior)).numpy()
+        x = self._shaped(self._prepare(samples))
         if x.is_floating_point() and not isinstance(self.network, OneRoundModel) and not x.isfinite().all():
             raise InputError(_NOT_FINITE)
-        logits = torch.cat([self.network(part).cpu() for part in x.split(rows_per_batch(tuple(x.shape[1:])))])
+        logits = torch.cat([self.network(part).cpu() for part in x.split(self._most_rows(tuple(x.shape[1:])))])
         return _LINKS[self._task](self._for_prior(logits, prior)).numpy()
 
     def encode(self, samples: Any) -> Tensor:
@@ -102,7 +110,8 @@ class Classifier(nn.Module):
         """
         if not hasattr(samples, "to_parquet"):
             x = self._prepare(samples)  # It refuses what the model cannot take.
-            return torch.from_numpy(np.asarray(samples).astype(np.float64)) if self.columns else x
+            is_table = self.columns and not self._goes_as_it_is(x)
+            return torch.from_numpy(np.asarray(samples).astype(np.float64)) if is_table else x
         layout = Layout.of(self.columns, self._schema.categories)
         names = [*layout.numbers, *layout.categories]
         places = {name: place for place, name in enumerate(names)}
@@ -116,7 +125,8 @@ class Classifier(nn.Module):
         if self._task != Config.task:
             raise InputError(f"A prior is for classes, and this model's task is {self._task}.")
         if self._priors is None and prior != "equal":
-            raise InputError("This model's file does not hold the sources' class shares. Train it anew for a prior.")
+            way_out = "Train it anew for a prior, with fedrf's loss" if self._shape else "Train it anew for a prior"
+            raise InputError(f"This model's file does not hold the sources' class shares. {way_out}.")
         if prior == "estimated" and self._priors and self._priors.target_mix is None:
             logger.warning("This model has no estimate of the target's class mix, so the sources' stands in.")
         return prior
@@ -126,14 +136,20 @@ class Classifier(nn.Module):
 
     def _stream(self, path: Path, flags: Mapping[str, Any], use: Use = Use.NONE, id: str = "") -> Stream:
         """A file's rows, read with the options of training and these flags. Only a score may refuse them at the end."""
-        if not (self.columns or self._schema.image_size):
+        if not (self.columns or self._schema.image_size) or self._task == FREE_LABELS:
             raise InputError("This model takes tensors of its own shape, not files. Use fedrf.load.")
         options = replace(self._options, **{**flags, "ignore": (*self._options.ignore, *flags.get("ignore", ()))})
         if use is Use.SCORE:
             options = replace(options, label=options.label.replace(NO_LABEL, ""))
         pads = flags.get("missing") == "mean"  # Only on request, since a lost column is usually a mistake.
         how: dict[str, Any] = {"task": self._task, "pads": pads, "id": id, "strict": use is Use.SCORE}
-        return Stream(Reader(path, options), self._schema, "the model", use, **how)
+        return Stream(
+            Reader(path, options, series=len(self._shape) > 1 and bool(self.columns)),
+            self._schema,
+            "the model",
+            use,
+            **how,
+        )
 
     def _notes(self, stream: Stream) -> list[str]:
         """The warnings of a pass that has ended, and one for columns in another unit than in training."""
@@ -143,7 +159,30 @@ class Classifier(nn.Module):
 
     def features(self, samples: Any) -> Tensor:
         """The features that the classifier sees."""
-        return self.network.features(self._prepare(samples))
+        x: Any = samples if isinstance(samples, Mapping) else self._shaped(self._prepare(samples))
+        return self.network.features(x)
+
+    @property
+    def _shape(self) -> tuple[int, ...]:
+        """Of a sample as the user's network or ``series-cnn`` takes it; empty under the other networks."""
+        return tuple((getattr(self.network, "blueprint", None) or {}).get("shape", ()))
+
+    def _most_rows(self, shape: tuple[int, ...]) -> int:
+        return min(rows_per_batch(shape), _OWN_ROWS) if self._shape else rows_per_batch(shape)
+
+    def _goes_as_it_is(self, x: Tensor) -> bool:
+        """``fit`` has passed series, and samples for the user's network, on at any length. So does its model."""
+        is_own = getattr(self.network, "pooling", None) is not None
+        return isinstance(self._schema, Placed) and bool(self._shape) and (is_own or x.ndim > 2)
+
+    def _shaped(self, x: Tensor) -> Tensor:
+        """Rows of columns as the network takes them: as series again, or as tokens."""
+        if not (self._shape and self.columns):
+            return x
+        network: Any = self.network
+        if network.pooling is not None and x.ndim == 2 and not input_dtype(network.extractor[0]).is_floating_point:
+            x = x.long()
+        return x.unflatten(1, self._shape) if x.ndim == 2 and len(self._shape) > 1 else x
 
     def _prepare(self, samples: Any) -> Tensor:
         if hasattr(samples, "to_parquet"):
@@ -152,8 +191,10 @@ class Classifier(nn.Module):
         schema, exporting = self._schema, torch.compiler.is_exporting()
         if schema.image_size and not exporting:
             return self._from_images(x).to(self.order.device)
-        if not self.columns:
+        if not self.columns or self._goes_as_it_is(x):
             return x
+        if len(self._shape) > 1 and tuple(x.shape[1:]) == self._shape:
+            x = x.flatten(1)
         if schema.categories and not exporting:
             raise InputError(f"The model takes text in {listing(schema.categories)}: pass a pandas DataFrame.")
         if x.ndim != 2 or x.shape[1] != len(self.columns):
@@ -204,7 +245,8 @@ class Classifier(nn.Module):
         """Of rows as the schema encodes them."""
         if isinstance(self._schema, Placed) and not encoded.isfinite().all():
             raise InputError(_NOT_FINITE)
-        logits = self.network(self._schema.expand(encoded.to(self.order.device))).cpu()
+        logits = self.network(self._shaped(self._schema.expand(encoded.to(self.order.device)))).cpu()
+        logits = logits.reshape(len(logits), -1)
         if logits.isnan().any():
             raise InputError("The model gives NaN, so its file is damaged. Restore it from a copy, or train anew.")
         return self._for_prior(logits, prior)
@@ -212,41 +254,46 @@ class Classifier(nn.Module):
     @torch.no_grad()
     def _probabilities(self, encoded: Tensor, prior: str | None = None) -> Iterator[np.ndarray]:
         """In parts, each of a bounded size however many classes there are."""
-        rows = min(rows_per_batch(self._schema.shape), rows_per_batch((4 * len(self.classes),)))
+        rows = min(self._most_rows(self._schema.shape), rows_per_batch((4 * len(self.classes),)))
         for part in encoded.split(rows):
             yield _LINKS[self._task](self._stored_logits(part, prior)).numpy()
 
 
-def save_model(
-    path: Path,
-    model: Model | OneRoundModel,
-    config: Config,
-    schema: Schema,
-    options: ReadOptions,
-    priors: Priors | None = None,
-    samples: dict[str, Any] | None = None,
-) -> None:
-    """``samples`` has the ``shape`` of those that ``fit`` got, and whether they went to an ``own_extractor``."""
-    kept = {name: getattr(options, name) for name in ("label", "ignore", "missing", "header")}
-    state: dict[str, Any] = {
-        "config": asdict(config),
-        "schema": schema.state(),
-        "options": kept,
-        "weights": model.state_dict(),
-    }
-    state |= {"priors": priors and priors._asdict(), "samples": samples}
-    if isinstance(model, OneRoundModel):
-        state["features"] = model.fixed.state()
-    MODEL_FORMAT.save(path, state)
+def save_model(path: Path, *model: Any) -> None:
+    """Write the ``model_state`` of these arguments."""
+    MODEL_FORMAT.save(path, model_state(*model))
 
 
-def load(folder: str | os.PathLike[str], *, extractor: nn.Module | None = None) -> Classifier:
-    """The model that ``fedrf train``, ``fedrf adapt`` or ``fit(...).save`` wrote, on the CPU and in evaluation mode.
+def load(
+    folder: str | os.PathLike[str], *, extractor: nn.Module | None = None, head: nn.Module | None = None
+) -> Classifier:
+    """Open the model that ``fedrf train``, ``fedrf adapt`` or ``fit(...).save`` wrote.
 
-    ``model(samples)`` gives logits, and ``model.classes`` their names. Nothing is downloaded or unpickled.
+    Nothing is downloaded, imported or unpickled.
 
     Args:
-        extractor: If ``fit`` got one, a module of the same build. A copy of it gets the saved weights.
+        folder: The run's folder, or its ``model.safetensors``.
+        extractor: If the model was trained with one of yours, a module of the same build. A copy gets the weights.
+        head: The same for a head of yours.
+
+    Returns:
+        The model with its preprocessing, on the CPU and in evaluation mode. ``model(samples)`` gives logits
+        ``(n, classes)``, and ``model.classes`` their names.
+
+    Raises:
+        ValueError: If the folder holds no model, the file is damaged, or your modules are absent or do not fit it.
+
+    Examples:
+        >>> import fedrf, tempfile, torch
+        >>> from torch.utils.data import TensorDataset
+        >>> rows = TensorDataset(torch.randn(60, 4), torch.arange(60) % 2)
+        >>> config = fedrf.Config(method="source-only", rounds=1)
+        >>> result = fedrf.fit({"old": rows, "new": rows}, target="new", config=config, progress=False)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     result.save(folder, classes=["well", "sick"])
+        ...     model = fedrf.load(folder)
+        >>> model.classes, model.predict_proba(torch.randn(5, 4)).shape
+        (['well', 'sick'], (5, 2))
     """
     path = Path(folder) if Path(folder).is_file() else Path(folder) / MODEL
     if not path.exists():
@@ -255,23 +302,11 @@ def load(folder: str | os.PathLike[str], *, extractor: nn.Module | None = None) 
     state = MODEL_FORMAT.load(path)
     if (path.parent / CHECKPOINT).exists() and (path.parent / CACHE).exists() and not (path.parent / RESULT).exists():
         logger.warning("The run in %s is unfinished, so this may be the model of the one before it.", path.parent)
-    with reading(path, "a fedrf model" + " with this extractor" * (extractor is not None)):
-        samples, config = state.get("samples") or {}, Config(**state["config"])
-        if extractor is None and samples.get("own_extractor"):
-            raise InputError(f"{folder} holds your own network's weights: call fedrf.load(folder, extractor=module).")
-        if extractor is not None and not samples.get("own_extractor"):
-            raise InputError(f"The model in {folder} has no extractor of yours. Load it without one.")
-        kind = Placed if samples else Layout if config.method == ONE_ROUND else Schema
-        schema = kind.from_state(state["schema"])
-        network: Model | OneRoundModel
-        shape, outputs = tuple(samples.get("shape", schema.shape)), len(schema.classes)
-        if config.method == ONE_ROUND:
-            network = OneRoundModel.from_state(state, config, outputs, images=len(shape) > 1, extractor=extractor)
-        else:
-            projection = method_of(config).projection
-            network = build_model(shape, outputs, config, projection, extractor=extractor, pretrained=False)
-            network.load_state_dict(state["weights"])
-        model = Classifier(network, schema, ReadOptions(**state["options"])).eval()
+    given = {"extractor": extractor, "head": head}
+    yours = " and ".join(name for name, module in given.items() if module is not None)
+    with reading(path, f"a fedrf model with this {yours}" if yours else "a fedrf model"):
+        check_modules(folder, state, given)
+        model = Classifier(*network_of(state, extractor, head), ReadOptions(**state["options"])).eval()
         model._priors = Priors(**state["priors"]) if state.get("priors") else None
     if "priors" not in state:
         model._priors = _priors_beside(path, model.classes)

@@ -17,9 +17,11 @@ LAYERS = [
     ["adaptation"],
     ["federation", "once"],
     ["methods", "train"],
+    ["model_file"],
     ["predict", "report"],
     ["predictions", "run", "compare"],
-    ["engines", "api"],
+    ["engines"],
+    ["api"],
     ["cli"],
     ["__main__"],
 ]
@@ -43,7 +45,8 @@ def test_imports_point_one_way():
         for name in imported(tree):
             package, _, rest = name.partition(".")
             part = rest.partition(".")[0]
-            if package == "fedrf" and part not in (own, "_forward") and DEPTH[part] >= DEPTH[own]:
+            is_lazy = own == "__init__"  # Its imports are for type checkers alone.
+            if package == "fedrf" and not is_lazy and part not in (own, "_forward") and DEPTH[part] >= DEPTH[own]:
                 wrong.append(f"{path} imports {name}")
     assert not wrong
 

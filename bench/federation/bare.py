@@ -1,4 +1,4 @@
-"""A server and its clients on rows in memory, with no sites or handshake, for what measures or tests the rounds alone."""
+"""A server and its clients on rows in memory, with no sites or handshake, to measure or test the rounds alone."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -13,6 +13,7 @@ from fedrf.federation.schedule import steps_for
 from fedrf.federation.server import Server
 from fedrf.federation.task import Task
 from fedrf.model.network import Model
+from fedrf.model.parts import OwnParts
 from fedrf.run.engine import LocalEngine
 
 
@@ -22,10 +23,11 @@ def federate(
     """Ready for ``train``."""
     sources = tuple(name for name in rows if name != target)
     task = Task(shape=next(iter(rows.values())).shape, num_classes=num_classes, sources=sources, target=target)
+    own = OwnParts(extractor=extractor)
     largest = max(len(rows[name]) for name in sources)
-    task = replace(task, steps=steps_for(method.suited_to(task.shape, extractor), largest))
-    engine = LocalEngine({name: Client(name, rows[name], task, method, extractor=extractor) for name in rows})
-    return Server(task, method, extractor=extractor), engine
+    task = replace(task, steps=steps_for(method.form_for(task.shape, own), largest))
+    engine = LocalEngine({name: Client(name, rows[name], task, method, own=own) for name in rows})
+    return Server(task, method, own=own), engine
 
 
 def accuracy(model: Model, rows: Rows) -> float:

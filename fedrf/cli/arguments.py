@@ -101,6 +101,8 @@ def _add_training(command: Callable[[str, str], _Parser]) -> None:
         parser.settings("reading the data", ReadOptions)
 
     train.flag("out", "the folder for the model, the report and the checkpoint (required)", type=Path, metavar="DIR")
+    own = "a function of yours that returns a dict of fedrf.fit's extractor, head, loss, optimizer and so on"
+    train.flag("model", own, metavar="MODULE:FUNCTION")
     train.flag("resume", "go on from the checkpoint in DIR", action="store_true")
     train.flag("overwrite", "replace the run in DIR", action="store_true")
     train.flag("checkpoint-seconds", "time between checkpoints (default: 10)", type=float, metavar="X")
@@ -201,6 +203,7 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     evaluate.flag("json", "print JSON", action="store_true")
 
     for parser in (predict, evaluate):
+        parser.flag("model", "the function that built your own network for training", metavar="MODULE:FUNCTION")
         shares = "the class shares to assume: equal, the sources', or the estimate of the target's"
         parser.flag("prior", f"{shares} (default: equal, but sources under fedrf-once)", choices=PRIORS)
         reading_flags = "label", "ignore", "unlabelled", "missing", "decimal", "header", "encoding", "format"

@@ -6,12 +6,11 @@ from argparse import Namespace
 from fedrf import storage
 from fedrf.cli.arguments import given
 from fedrf.cli.output import say_table, warn
+from fedrf.cli.predict import model_of
 from fedrf.data.labels import Use
 from fedrf.data.options import ReadOptions
-from fedrf.devices import choose_device
 from fedrf.errors import InputError
 from fedrf.evaluation.scoring import score
-from fedrf.predict import load
 from fedrf.report.facts import scores_text
 
 _FORMAT = storage.Format("evaluation")
@@ -19,7 +18,7 @@ _MOST_LISTED_CLASSES = 20
 
 
 def evaluate(arguments: Namespace) -> None:
-    model = load(arguments.run).to(choose_device(getattr(arguments, "device", "auto")))
+    model = model_of(arguments)
     prior = model._checked_prior(getattr(arguments, "prior", None))
     stream = model._stream(arguments.input, given(arguments, ReadOptions), Use.SCORE)
     if not stream.shards.first.label:

@@ -29,10 +29,12 @@ def train(arguments: Namespace) -> None:
 
     # These come only now, so that a slip above is reported without waiting for torch.
     from fedrf.engines import distributed
+    from fedrf.model.parts import parts_and_config
     from fedrf.run.coordinator import Job, run
 
-    config = Config(**given(arguments, Config))
+    imported, config = parts_and_config(getattr(arguments, "model", ""), given(arguments, Config), Path.cwd())
     found: dict[str, Any] = {"clients": clients, "target": target, "config": config, "options": options}
+    found |= {"own": imported.parts, "on_round": imported.on_round}
     job = Job(**given(arguments, Job) | found, progress=not getattr(arguments, "quiet", False))
     result = distributed.train(job) if ranked else run(job)
     if result is not None:

@@ -2,14 +2,27 @@
 
 import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 
+import numpy as np
+import torch
 from torch import Tensor
 
-from fedrf.data.rows import Batch, Rows, rows_per_batch
+from fedrf.data.loaders import LoaderRows
+from fedrf.data.rows import Batch, Relabelled, Rows, rows_per_batch
 
 GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
+
+
+class _Unlabelled(Relabelled):
+    def __init__(self, rows: Rows) -> None:
+        super().__init__(rows, None)
+        self._shape = rows.shape  # A loader cannot give the first row by its number.
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
 
 
 class Feed:
@@ -17,11 +30,31 @@ class Feed:
 
     Attributes:
         position: How many training batches have been read: all the state there is.
+        loader: The rows, if the user's loader makes the batches. Their size is then its own.
+        has_classes: Whether each label is one class number. Others are handed on as they are.
+        inference_rows: The rows in a batch that is not trained on.
     """
 
-    def __init__(self, rows: Rows, name: str, num_classes: int, batch_size: int, holdout: float, seed: int) -> None:
-        self.rows, self.name, self.batch_size, self.holdout = rows, name, batch_size, holdout
-        self.num_classes = num_classes
+    def __init__(
+        self,
+        rows: Rows,
+        name: str,
+        num_classes: int,
+        batch_size: int,
+        holdout: float,
+        seed: int,
+        *,
+        hides_labels: bool = False,
+        has_classes: bool = True,
+    ) -> None:
+        self.loader = rows if isinstance(rows, LoaderRows) else None
+        self.rows = _Unlabelled(rows) if hides_labels else rows
+        self.name, self.holdout = name, holdout
+        self.batch_size = batch_size if self.loader is None else self.loader.batch_size
+        self.num_classes, self.has_classes = num_classes, has_classes
+        self.shape = self.rows.shape
+        self.inference_rows = rows_per_batch(self.shape)
+        self._hides_labels = hides_labels
         self.seed = zlib.crc32(name.encode(), seed)
         self.seek(0)
 
@@ -42,22 +75,45 @@ class Feed:
 
     def sample(self, limit: int, *, held_out: bool = False) -> Iterator[Batch]:
         """The same distinct rows on every call: all of them, or a random ``limit`` or so."""
-        size = min(rows_per_batch(self.rows.shape), limit)
-        if len(self.rows) <= limit:
+        size = min(self.inference_rows, limit)
+        batches: Iterable[Batch]
+        if self.loader is not None:
+            batches = [batch._replace(y=None) if self._hides_labels else batch for batch in self.loader.sample(limit)]
+        elif len(self.rows) <= limit:
             batches = self.rows.scan(size)
         else:
             batches = islice(self.rows.stream(size, self.seed + 1), limit // size)
         return (kept for batch in batches if len((kept := self._keep(batch, held_out)).x))
+
+    def shuffled(self, limit: int) -> Iterator[Batch]:
+        """Training batches that each mix the classes, with about ``limit`` distinct rows. They never change."""
+        if self.loader is not None:
+            return self.sample(limit)
+        batches: Iterable[Batch]
+        if len(self.rows) <= limit:
+            order = torch.from_numpy(np.random.default_rng(self.seed).permutation(len(self.rows)))
+            batches = map(self.rows.take, order.tensor_split(math.ceil(len(order) / self.batch_size)))
+        else:
+            batches = islice(self.rows.stream(self.batch_size, self.seed + 1), max(1, limit // self.batch_size))
+        return (kept for batch in batches if len((kept := self._keep(batch, held_out=False)).x))
 
     def labels(self, batch: Batch) -> Tensor:
         """A source's labels. They are checked here, on the CPU: on a GPU a bad one ends in an obscure assertion."""
         y = batch.y
         if y is None:
             raise ValueError(f"{self.name} is a source, but has no labels.")
-        if y.ndim != 1 or y.is_floating_point() or y.min() < 0 or y.max() >= self.num_classes:
+        if not self.has_classes:
+            return y
+        if (
+            y.ndim != 1
+            or y.is_floating_point()
+            or not 0 <= (values := y.numpy()).min() <= values.max() < self.num_classes
+        ):
             raise ValueError(
                 f"Each label of {self.name} must be one whole number from 0 to {self.num_classes - 1}, but they are "
                 f"{y.dtype} of shape {tuple(y.shape[1:])}, from {y.min()} to {y.max()}."
+                + " If its first rows lack the last class, pass num_classes."
+                * (self.loader is not None)
             )
         return y.long()
 

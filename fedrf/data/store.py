@@ -57,7 +57,7 @@ def _shuffle(path: Path, length: int, group: int) -> None:
 
 
 def write_store(folder: Path, parts: Iterable[tuple[np.ndarray, np.ndarray]]) -> None:
-    """Store samples with their class numbers. The index is written last, and so marks the store as whole."""
+    """Store samples with their class numbers, or rows of other labels. The index comes last, and marks it as whole."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / _INDEX).unlink(missing_ok=True)
     storage.clear_partials(folder, idle_seconds=0)  # The caller holds the folder's lock.
@@ -66,12 +66,14 @@ def write_store(folder: Path, parts: Iterable[tuple[np.ndarray, np.ndarray]]) ->
         with samples.open("wb") as sample_file, labels.open("wb") as label_file:
             for x, y in parts:
                 sample_file.write(np.ascontiguousarray(x).data)
-                label_file.write(y.astype(np.int64).data)
+                label_file.write(np.ascontiguousarray(y, np.int64 if y.ndim == 1 else None).data)
                 length += len(x)
         if length > SMALL_ROWS:
             for path in (samples, labels):
                 _shuffle(path, length, max(1, SHUFFLE_BYTES * length // samples.stat().st_size))
     index = {"length": length, "shape": list(x.shape[1:]), "dtype": x.dtype.name}
+    if y.ndim > 1:
+        index |= {"label_shape": list(y.shape[1:]), "label_dtype": y.dtype.name}
     files = {name: storage.fingerprint(folder / name) for name in (_SAMPLES, _LABELS)}
     _FORMAT.save(folder / _INDEX, index | {"files": files})
 
@@ -90,7 +92,10 @@ class StoredRows(Rows):
         self._length, self._shape, self._dtype = index["length"], index["shape"], np.dtype(index["dtype"])
         self._row_bytes = math.prod(self._shape) * self._dtype.itemsize
         self._x = self._map(_SAMPLES, self._row_bytes).view(getattr(torch, index["dtype"])).view(-1, *self._shape)
-        self._y = self._map(_LABELS, 8).view(torch.int64)
+        self._label_shape, self._label_dtype = index.get("label_shape", []), np.dtype(index.get("label_dtype", "int64"))
+        self._label_bytes = math.prod(self._label_shape) * self._label_dtype.itemsize
+        labels = self._map(_LABELS, self._label_bytes).view(getattr(torch, self._label_dtype.name))
+        self._y = labels.view(-1, *self._label_shape)
 
     def _map(self, name: str, row_bytes: int) -> Tensor:
         # A shared mapping, since a private one counts against the process's limit on data.
@@ -107,7 +112,8 @@ class StoredRows(Rows):
 
     def _stretch(self, start: int, size: int) -> Batch:
         """``size`` rows from ``start``, wrapping round at the end."""
-        x, y = np.empty((size, *self._shape), self._dtype), np.empty(size, np.int64)
+        x = np.empty((size, *self._shape), self._dtype)
+        y = np.empty((size, *self._label_shape), self._label_dtype)
         before_end = min(size, self._length - start)
         for name, rows in ((_SAMPLES, x), (_LABELS, y)):
             with (self._folder / name).open("rb") as file:
@@ -123,7 +129,7 @@ class StoredRows(Rows):
         if hasattr(os, "posix_fadvise"):
             with (self._folder / _SAMPLES).open("rb") as samples, (self._folder / _LABELS).open("rb") as labels:
                 for start in starts:
-                    for file, row_bytes in ((samples, self._row_bytes), (labels, 8)):
+                    for file, row_bytes in ((samples, self._row_bytes), (labels, self._label_bytes)):
                         os.posix_fadvise(file.fileno(), start * row_bytes, size * row_bytes, os.POSIX_FADV_WILLNEED)
 
     def stream(self, batch_size: int, seed: int, position: int = 0) -> Iterator[Batch]:

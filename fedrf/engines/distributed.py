@@ -3,8 +3,9 @@
 import os
 import shutil
 import signal
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from fedrf.run.site import Site
 
 def train(job: Job) -> dict[str, Any] | None:
     """This rank's part of the job. Rank 0 returns the result."""
-    device = _own_device(job.config.device)
+    device = own_device(job.config.device)
     store = ranks.join(device)
     sites = job.sites(str(device))
     if dist.get_rank() > 0:
@@ -30,19 +31,69 @@ def train(job: Job) -> dict[str, Any] | None:
         shutil.rmtree(job.out / CACHE, ignore_errors=True)  # Rank 0 has removed only what its own machine sees.
         result = None
     else:
-        engine = ClusterEngine(sites, [job.target, *sorted(job.clients.keys() - {job.target})])
+        # The clients are dealt round-robin, so the first, the target, writes its results here.
+        names = [job.target, *sorted(job.clients.keys() - {job.target})]
+        engine = ClusterEngine(sites, {name: place % dist.get_world_size() for place, name in enumerate(names)})
         result = run(replace(job, resume=job.resume or _has_own_checkpoint(store, job.out)), engine)
         engine.stop()
     dist.destroy_process_group()
     return result
 
 
-def _own_device(name: str) -> torch.device:
+@dataclass(frozen=True)
+class Cluster:
+    """The ranks of one call of ``fit``, with each client's rank and preview."""
+
+    homes: dict[str, int]
+    previews: dict[str, Any]
+
+    def run(self, sites: Mapping[str, Site], coordinate: Callable[["ClusterEngine"], None]) -> None:
+        """Rank 0 coordinates, and the others answer for their sites until it is done."""
+        if dist.get_rank() > 0:
+            _serve(sites)
+            return
+        engine = ClusterEngine(sites, self.homes)
+        coordinate(engine)
+        engine.stop()
+
+    def share(self, client: str, message: dict[str, Any] | None) -> dict[str, Any]:
+        """Every rank gets the message of the one that holds this client."""
+        return ranks.spread(message, self.homes[client])
+
+
+@contextmanager
+def shared_fit(previews: Mapping[str, Any]) -> Iterator[Cluster | None]:
+    """Meet torchrun's other ranks, if there are any. Where all hold the same clients, each trains on its own."""
+    if "LOCAL_RANK" not in os.environ or int(os.environ.get("WORLD_SIZE", 1)) < 2:
+        yield None
+        return
+    joins = not dist.is_initialized()
+    if joins:
+        ranks.join(torch.device("cpu"))
+    try:
+        own, size = dict(previews), dist.get_world_size()
+        by_rank = [ranks.spread(own if rank == dist.get_rank() else None, rank) for rank in range(size)]
+        if all(each.keys() == own.keys() for each in by_rank):
+            yield None
+            return
+        homes: dict[str, int] = {}
+        for rank, names in enumerate(by_rank):
+            for name in names:
+                if homes.setdefault(name, rank) != rank:
+                    raise InputError(f"Ranks {homes[name]} and {rank} both hold {quote(name)}. Give it to one of them.")
+        yield Cluster(homes, {name: by_rank[rank][name] for name, rank in homes.items()})
+    finally:
+        if joins:
+            dist.destroy_process_group()
+
+
+def own_device(name: str, *, is_per_rank: bool = False) -> torch.device:
+    """With ``is_per_rank``, each rank may have named a card of its own."""
     device, local_rank = choose_device(name), int(os.environ["LOCAL_RANK"])
     if device.type != "cuda":
         return device
     local_ranks, cards = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
-    if local_ranks > (cards if device.index is None else 1):
+    if local_ranks > (cards if device.index is None or is_per_rank else 1):
         raise InputError(
             f"Each of this machine's {local_ranks} ranks needs its own GPU. Start fewer, or use --device cpu."
         )
@@ -78,22 +129,25 @@ def _carry_out(sites: Mapping[str, Site], action: str, items: Mapping[str, Any])
 def _serve(sites: Mapping[str, Site]) -> None:
     """Carry out rank 0's orders until it says stop."""
     # torchrun passes these on to every rank, and rank 0 needs the others for its last checkpoint.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
-    while (order := ranks.receive(0))["action"] != "stop":
-        try:
-            outcome: dict[str, Any] = {"done": _carry_out(sites, **order)}
-        except (ValueError, OSError) as error:
-            outcome = {"error": explain(error)}
-        ranks.send(outcome, 0)
+    handlers = {number: signal.signal(number, signal.SIG_IGN) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        while (order := ranks.receive(0))["action"] != "stop":
+            try:
+                outcome: dict[str, Any] = {"done": _carry_out(sites, **order)}
+            except (ValueError, OSError) as error:
+                outcome = {"error": explain(error)}
+            ranks.send(outcome, 0)
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
 
 
 class ClusterEngine:
-    """Rank 0's way to every site. They are dealt round-robin, so the first, the target, writes its results here."""
+    """Rank 0's way to every site. ``homes`` has the rank of each."""
 
-    def __init__(self, own: Mapping[str, Site], names: Sequence[str]) -> None:
+    def __init__(self, own: Mapping[str, Site], homes: Mapping[str, int]) -> None:
         self.own, self.others = own, range(1, dist.get_world_size())
-        self.homes = {name: place % dist.get_world_size() for place, name in enumerate(names)}
+        self.homes = dict(homes)
 
     def __call__(self, requests: Mapping[str, bytes]) -> dict[str, bytes]:
         replies = self._spread("answer", {name: as_tensor(request) for name, request in requests.items()})

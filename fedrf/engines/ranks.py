@@ -72,3 +72,13 @@ def receive(rank: int) -> dict[str, Any]:
     except RuntimeError as error:
         raise RankLost(f"Rank {dist.get_rank()} lost rank {rank}.") from error
     return FORMAT.decode(content.cpu().numpy().tobytes(), f"The message from rank {rank}")
+
+
+def spread(message: dict[str, Any] | None, sender: int) -> dict[str, Any]:
+    """The sender's message, on every rank. The others pass None."""
+    if message is None:
+        return receive(sender)
+    for rank in range(dist.get_world_size()):
+        if rank != sender:
+            send(message, rank)
+    return message

@@ -7,13 +7,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fedrf.config import SMALLEST_GROUP
 from fedrf.data.feature_cache import cached_features
 from fedrf.data.feed import Feed
+from fedrf.data.loaders import LoaderRows
+from fedrf.data.moments import Moments, tamed
 from fedrf.data.rows import Batch, Relabelled, Rows
 from fedrf.devices import choose_device, to_device
+from fedrf.errors import InputError
 from fedrf.evaluation.priors import bias_for
 from fedrf.evaluation.tally import add_to_tally, empty_tally
 from fedrf.federation.codec import Codec
@@ -24,10 +27,12 @@ from fedrf.federation.schedule import Schedule
 from fedrf.federation.sketches import SKETCH_ROWS, num_groups, sketch_groups
 from fedrf.federation.task import Task
 from fedrf.model.network import View, build_model
-from fedrf.model.scaling import Scaler, moments_of
+from fedrf.model.parts import NO_PARTS, OwnParts
+from fedrf.model.scaling import ChannelScaler, Regressor, Scaler, moments_of
 
 MOMENT_ROWS, MOMENT_NUMBERS = 65536, 2**23  # The moments are taken from a sample within both limits.
 HELD_OUT_SEARCH = 2**18  # Held-out rows are scored among at most this many.
+OWN_INFERENCE_ROWS = 128
 
 
 class Client:
@@ -35,7 +40,7 @@ class Client:
 
     Args:
         rows: Its samples. The target's labels, if any, are hidden at once.
-        extractor: The user's own network, which is copied.
+        own: The user's own parts. Their modules are copied.
         cache: A folder for a frozen backbone's features. Name another when the images change.
 
     Attributes:
@@ -49,27 +54,35 @@ class Client:
         task: Task,
         method: Method,
         *,
-        extractor: nn.Module | None = None,
+        own: OwnParts = NO_PARTS,
         cache: Path | None = None,
     ) -> None:
         if len(rows) == 0:
             raise ValueError(f"{name} has no rows.")
-        if tuple(rows.shape) != task.shape:
+        if tuple(rows.shape) != task.shape and own.pooling is None:
             raise ValueError(f"{name} has samples of shape {tuple(rows.shape)}, but the others have {task.shape}.")
-        method = method.suited_to(task.shape, extractor)
+        method = method.form_for(task.shape, own)
         self.name, self.task, self.method, self.schedule = name, task, method, Schedule(method, task.steps)
         self.config = config = method.config
         self.is_target, self.device = name == task.target, choose_device(config.device)
-        model = build_model(task.shape, task.num_classes, config, method.projection, extractor=extractor)
+        model = build_model(task.shape, task.num_classes, config, method.projection, own=own)
         self.model = model.to(self.device)
         self.codec = Codec(task, method, self.model)
-        rows = Relabelled(rows, None) if self.is_target else rows
+        if isinstance(rows, LoaderRows) and self.model.frozen is not None:
+            raise InputError(
+                f"The backbone {config.backbone} runs once for each image, and {name} is a loader or a stream. "
+                "Give a Dataset, or pass the network as the extractor."
+            )
         if self.model.frozen is not None:
+            rows = Relabelled(rows, None) if self.is_target else rows
             label = f"{name} {config.backbone} {config.finetune} {self.is_target}"
             rows = cached_features(rows, self.model.frozen, label, cache, self.device)
         holdout = 0 if self.is_target else config.holdout
-        self.feed = Feed(rows, name, task.num_classes, config.batch_size, holdout, config.seed)
-        self.local = Local(self.model, self.feed, config, len(task.sources), self.is_target)
+        roles = {"hides_labels": self.is_target, "has_classes": own.has_classes(config)}
+        self.feed = Feed(rows, name, task.num_classes, config.batch_size, holdout, config.seed, **roles)
+        if own.extractor is not None:  # The size of a sample says little about the memory that their network needs.
+            self.feed.inference_rows = min(self.feed.inference_rows, max(OWN_INFERENCE_ROWS, config.batch_size))
+        self.local = Local(self.model, self.feed, config, len(task.sources), self.is_target, own)
         self.versions: dict[str, int] = {}
         self.received: dict[str, Tensor] = {}
         self.unadapted: dict[str, Tensor] = {}
@@ -121,6 +134,20 @@ class Client:
         x = torch.cat([batch.x for batch in self.feed.sample(limit)])
         return moments_of(x) if len(x) >= SMALLEST_GROUP else None
 
+    def scales(self) -> dict[str, Tensor]:
+        """A source's ``Moments`` of each channel of its series and of its regression's label, if it has enough rows."""
+        wanted = {"channels": self.model.scaler, "labels": self.model.classifier}
+        wanted = {name: layer for name, layer in wanted.items() if isinstance(layer, ChannelScaler | Regressor)}
+        if self.is_target or not wanted or len(self.feed) < SMALLEST_GROUP:
+            return {}
+        values: dict[str, list[Tensor]] = {name: [] for name in wanted}
+        for batch in self.feed.sample(min(SKETCH_ROWS, max(64, MOMENT_NUMBERS // torch.Size(self.feed.shape).numel()))):
+            if "channels" in values:
+                values["channels"].append(batch.x.cpu().transpose(1, 2).flatten(0, 1))
+            if "labels" in values:
+                values["labels"].append(self.feed.labels(batch).reshape(-1, 1))
+        return {name: Moments.of(tamed(torch.cat(each).double().numpy())).tensor() for name, each in values.items()}
+
     def _on_moments(self, request: Request) -> dict[str, Any]:
         return {} if self.is_target else {"moments": self.moments()}
 
@@ -143,32 +170,39 @@ class Client:
         found = self.method.conclude(self.local) if self.is_target else {}
         if self.method.adapts:
             found |= self._sketch(self._features())
-        if self.is_target and self.unadapted:
+        if self.is_target and self.unadapted and self.feed.has_classes:
             before, after = self.before_and_after()
             found["changed"] = (before.predicted != after.predicted).float().mean()
-        if not self.is_target and len(self.feed) >= SMALLEST_GROUP and self.schedule.ends_unadapted:
+        has_mix = self.local.balances and len(self.feed) >= SMALLEST_GROUP and self.schedule.ends_unadapted
+        if not self.is_target and has_mix:
             found["mix"] = self._fitted_mix()
         if not self.is_target and self.config.holdout:
             found["tally"] = empty_tally(self.task.num_classes)
-            for batch in self._features(HELD_OUT_SEARCH, held_out=True):
-                add_to_tally(found["tally"], self.model.classify(batch.x).detach().cpu(), self.feed.labels(batch))
+            for batch in self._outputs(HELD_OUT_SEARCH, held_out=True):
+                add_to_tally(found["tally"], batch.x, self.feed.labels(batch))
         return found
 
     @torch.no_grad()
     def _fitted_mix(self) -> Tensor:
         """The prior under which a source's mean probabilities are its labels' shares."""
-        batches = list(self._features())
-        logits = torch.cat([self.model.classify(batch.x).cpu() for batch in batches])
+        batches = list(self._outputs(self.local.share_rows))
+        logits = torch.cat([batch.x for batch in batches]).float()
         labels = torch.cat([self.feed.labels(batch) for batch in batches])
         counts = 1 + torch.bincount(labels, minlength=self.task.num_classes)
         shares = counts / counts.sum()
         return (shares.log() + bias_for(logits + shares.log(), shares)).softmax(0)
 
     @torch.no_grad()
-    def _features(self, limit: int = SKETCH_ROWS, held_out: bool = False) -> Iterator[Batch]:
+    def _features(self, limit: int = SKETCH_ROWS) -> Iterator[Batch]:
         """A sample of the client's rows, with their features in place of ``x``."""
-        for batch in self.feed.sample(limit, held_out=held_out):
+        for batch in self.feed.sample(limit):
             yield batch._replace(x=self.local.embed(batch.x))
+
+    @torch.no_grad()
+    def _outputs(self, limit: int, held_out: bool = False) -> Iterator[Batch]:
+        """The same with the model's outputs, on the CPU."""
+        for batch in self.feed.sample(limit, held_out=held_out):
+            yield batch._replace(x=self.local.read(batch.x)[1].cpu())
 
     def _sketch(self, seen: Iterable[Batch]) -> dict[str, Any]:
         """The sketch of these batches of features. A row that occurs twice counts once, with its first features."""
@@ -177,7 +211,9 @@ class Client:
         index = torch.cat([batch.index for batch in batches])[:SKETCH_ROWS]
         first = torch.from_numpy(np.unique(index.numpy(), return_index=True)[1])
         features = torch.cat([batch.x for batch in batches])[to_device(first, self.device)]
-        labels = None if self.is_target else torch.cat([self.feed.labels(batch) for batch in batches])[first]
+        labels = None
+        if self.feed.has_classes and not self.is_target:
+            labels = torch.cat([self.feed.labels(batch) for batch in batches])[first]
         groups = num_groups(self.task.num_classes, self.method.sketches_by_class)
         sketches = sketch_groups(self.local.random_features, features, labels, groups)
         return sketches._asdict() if sketches else {}
@@ -187,17 +223,17 @@ class Client:
         """A sample of the target's rows without and with adaptation."""
 
         def look() -> View:
-            features = torch.cat([batch.x for batch in self._features()])
-            return View(features.cpu(), self.model.classify(features).argmax(1).cpu())
+            read = [self.local.read(batch.x) for batch in self.feed.sample(self.local.share_rows)]
+            features, logits = (torch.cat(each).cpu() for each in zip(*read, strict=True))
+            return View(features, logits.argmax(1))
 
         with self.unadapted_model():
             before = look()
         return before, look()
 
-    @torch.no_grad()
     def logits(self) -> Tensor:
-        """Of a sample of the client's rows."""
-        return torch.cat([self.model.classify(batch.x).cpu() for batch in self._features()])
+        """The outputs for a sample of the client's rows."""
+        return torch.cat([batch.x for batch in self._outputs(self.local.share_rows)]).float()
 
     @contextmanager
     def unadapted_model(self, *, statistics: bool = True) -> Iterator[None]:
@@ -223,11 +259,12 @@ class Client:
             yield
 
     def state_dict(self, *, copy: bool = True) -> dict[str, Any]:
-        """A flat mapping of names to CPU tensors or JSON values. Without ``copy``, the next step may change it."""
+        """Names with their tensors or JSON values. Without ``copy``, the next step may change it."""
         groups = {"model": self.model.weights(), "received": self.received, "unadapted": self.unadapted}
-        groups |= {"adam": self.local.optimizer.state, "memory": self.local.memory}
+        groups["memory"] = self.local.memory
         tensors = {f"{group}.{key}": value for group, each in groups.items() for key, value in each.items()}
-        state = {key: value.to("cpu", copy=copy).contiguous() for key, value in tensors.items()}
+        state: dict[str, Any] = {key: value.to("cpu", copy=copy).contiguous() for key, value in tensors.items()}
+        state |= self.local.optimizer.state_dict(shares_memory=not copy)
         return state | {"position": self.feed.position, "versions": dict(self.versions)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -236,7 +273,7 @@ class Client:
             return {key: value.to(self.device, copy=True) for key, value in found.items()}
 
         self.model.load_state_dict(under("model."), strict=False)
-        self.local.optimizer.load(under("adam."))
+        self.local.optimizer.load_state_dict(state)
         self.received, self.unadapted, self.local.memory = under("received."), under("unadapted."), under("memory.")
         self.versions = dict(state["versions"])
         self.feed.seek(state["position"])

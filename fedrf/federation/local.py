@@ -2,26 +2,30 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from fedrf.config import Config
 from fedrf.data.feed import Feed
 from fedrf.data.rows import Batch
 from fedrf.devices import to_device
-from fedrf.federation.optimizer import Adam
+from fedrf.federation.objective import balanced_cross_entropy, plain_loss
+from fedrf.federation.optimizer import Adam, OwnOptimizer
 from fedrf.federation.sketches import SKETCH_ROWS, random_features
 from fedrf.model.backbones import Jitter
 from fedrf.model.network import Model
-from fedrf.model.scaling import Scaler
+from fedrf.model.parts import NO_PARTS, OwnParts
+from fedrf.model.scaling import ChannelScaler, Scaler
 
 SAMPLE_NUMBERS = 2**26  # The sample stays in memory, so it has fewer rows if they are large.
-LABEL_SMOOTHING = 0.1
 GENTLE_PACE = 1 / 3  # An extractor that starts from meaningful features gets this share of the learning rate.
+SHARE_ROWS = (
+    1024  # Enough to estimate class shares, where loading a row or passing it through the user's network is dear.
+)
 
 
 class Progress(NamedTuple):
@@ -32,23 +36,32 @@ class Progress(NamedTuple):
 
 
 class Local:
-    """One client's model, rows and optimiser. No step waits for the device.
+    """One client's model, rows, loss and optimiser, each of which may be the user's. No step waits for the device.
 
     Attributes:
         memory: Tensors that are worked out once and then kept, in checkpoints too.
+        balances: Whether the loss takes the client's class shares out of the logits.
+        share_rows: The size of the sample from which class shares are estimated.
     """
 
-    def __init__(self, model: Model, feed: Feed, config: Config, num_sources: int, is_target: bool) -> None:
+    def __init__(
+        self, model: Model, feed: Feed, config: Config, num_sources: int, is_target: bool, own: OwnParts = NO_PARTS
+    ) -> None:
         self.model, self.feed, self.is_target, self.device = model, feed, is_target, model.device
         self.random_features = random_features(config).to(self.device)
         # bfloat16 has float32's range, so it needs no loss scaling, whose checks would stall every step.
         # NVIDIA's cards before Ampere lack it. ROCm has it on every card, and reports a capability of 8 or more.
         self.mixed_precision = self.device.type == "cuda" and torch.cuda.get_device_capability(self.device)[0] >= 8
         scaler = model.scaler
-        self.noise = scaler.noise_for(len(feed) * num_sources) if isinstance(scaler, Scaler | Jitter) else 0.0
+        is_noisy = isinstance(scaler, Scaler | Jitter | ChannelScaler)
+        self.noise = scaler.noise_for(len(feed) * num_sources) if is_noisy else 0.0  # type: ignore[operator]
         self.pace = 1.0 if model.from_scratch else GENTLE_PACE
-        self.optimizer = Adam(model)
+        self.optimizer = Adam(model) if own.optimizer is None else OwnOptimizer(model, own.optimizer)
+        self.balances = own.has_classes(config) and own.loss is None
+        self.plain_loss = plain_loss(model, config.task, own.loss)
+        self.share_rows = SKETCH_ROWS if own.extractor is None and feed.loader is None else SHARE_ROWS
         self.memory: dict[str, Tensor] = {}
+        self._head_outputs: Tensor | None = None
 
     def steps(
         self, loss: Callable[..., Tensor] | None, count: int, learning_rate: float, *, training: bool = True
@@ -56,19 +69,36 @@ class Local:
         """Descend on ``loss(features, labels)``. Without a loss, the batches are only read for the next sketch."""
         losses = []
         seen: deque[Batch] = deque(maxlen=max(1, SKETCH_ROWS // self.feed.batch_size))
+        noise = self.noise if training else 0.0
         for _ in range(count):
             batch = self.feed.next()
             if len(batch.x) == 0:
                 continue
             if (mode := training and len(batch.x) > 1) != self.model.training:  # Batch norm cannot learn from one row.
                 self.model.train(mode)
-            features = self.embed(batch.x, self.noise if training else 0.0)
-            seen.appendleft(batch._replace(x=features.detach()))
+            features = self._step_features(batch.x, noise)
+            seen.appendleft(batch._replace(x=features.detach(), y=batch.y if self.feed.has_classes else None))
             if loss is not None:
                 labels = None if self.is_target else self.feed.labels(batch)
-                losses.append(self.optimizer.step(loss(features, labels), learning_rate))
+                again = partial(self._loss_again, loss, batch.x, labels, noise)
+                losses.append(self.optimizer.step(loss(features, labels), learning_rate, again))
         self.model.eval()
-        return Progress(torch.stack(losses).mean() if losses else None, list(seen))
+        self._head_outputs = None
+        if not losses:
+            return Progress(None, list(seen))
+        mean = torch.stack(losses).mean().float()
+        self.optimizer.end_round(mean)
+        return Progress(mean, list(seen))
+
+    def _step_features(self, x: Tensor, noise: float) -> Tensor:
+        """The outputs of the user's head do not follow from these features, so they are kept for ``label_loss``."""
+        if not self.model.head_sees_all or self.is_target:
+            return self.embed(x, noise)
+        features, self._head_outputs = self.read(x, noise)
+        return features
+
+    def _loss_again(self, loss: Callable[..., Tensor], x: Tensor, labels: Tensor | None, noise: float) -> Tensor:
+        return loss(self._step_features(x, noise), labels)
 
     def supervised(self, count: int, learning_rate: float) -> Progress:
         """Steps on the labels alone, as in the warm-up."""
@@ -80,38 +110,49 @@ class Local:
             return self.model.embed(to_device(x, self.device), noise)
 
     def read(self, x: Tensor, noise: float = 0.0) -> tuple[Tensor, Tensor]:
-        """Unit-norm features and the model's outputs, in float32 on the device."""
-        features = self.embed(x, noise)
-        return features, self.model.classify(features)
+        """Unit-norm features and the model's outputs, on the device. Our own head computes in full precision."""
+        if not self.model.head_sees_all:
+            features = self.embed(x, noise)
+            return features, self.model.classify(features)
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.mixed_precision):
+            return self.model.read(to_device(x, self.device), noise)
 
-    @cached_property
-    def batches(self) -> list[Tensor]:
-        """The client's sample, in batches on the device."""
-        return list(self.sample.split(256))
-
-    def draw(self) -> tuple[Tensor, Tensor]:
-        """A random training batch from the sample, and its rows' places among those of ``batches``."""
-        places = torch.randperm(len(self.sample), device=self.device)[: self.feed.batch_size]
-        return self.sample[places], places
+    @property
+    def _sample_rows(self) -> int:
+        return min(SKETCH_ROWS, max(64, SAMPLE_NUMBERS // torch.Size(self.feed.shape).numel()))
 
     @cached_property
     def sample(self) -> Tensor:
-        """A bounded number of the client's rows, on the device."""
-        limit = min(SKETCH_ROWS, max(64, SAMPLE_NUMBERS // torch.Size(self.feed.rows.shape).numel()))
-        return torch.cat([batch.x for batch in self.feed.sample(limit)]).to(self.device)
+        """A bounded number of the client's rows, on the device. Only samples that are tensors of one shape have it."""
+        if self.model.pooling is not None:
+            return torch.cat(self.batches)
+        return torch.cat([batch.x for batch in self.feed.sample(self._sample_rows)]).to(self.device)
+
+    @cached_property
+    def batches(self) -> list[Tensor]:
+        """The client's sample, in batches on the device. For the user's network they may differ in length."""
+        if self.model.pooling is None:
+            return list(self.sample.split(256))
+        return [batch.x.to(self.device) for batch in self.feed.shuffled(self._sample_rows)]
+
+    def draw(self) -> tuple[Tensor, Tensor]:
+        """A random training batch from the sample, and its rows' places among those of ``batches``."""
+        if self.model.pooling is None:
+            places = torch.randperm(len(self.sample), device=self.device)[: self.feed.batch_size]
+            return self.sample[places], places
+        chosen = int(torch.randint(len(self.batches), ()))
+        starts = [0, *accumulate(map(len, self.batches))]
+        return self.batches[chosen], torch.arange(starts[chosen], starts[chosen + 1], device=self.device)
 
     def label_loss(self, features: Tensor, labels: Tensor) -> Tensor:
-        """The client's own class shares are added to the logits, so the model need not learn them.
-
-        It then treats all classes alike, however rare one is, or absent from this client.
-        """
+        """The loss on the labels of the step whose features these are."""
+        outputs = self.model.classify(features) if self._head_outputs is None else self._head_outputs
+        labels = to_device(labels, self.device)
+        if not self.balances:
+            return self.plain_loss(outputs, labels)
         if "prior" not in self.memory:
             counts = torch.ones(self.feed.num_classes)
-            for batch in self.feed.sample(SKETCH_ROWS):
+            for batch in self.feed.sample(self.share_rows):
                 counts += torch.bincount(self.feed.labels(batch), minlength=len(counts))
             self.memory["prior"] = (counts / counts.sum()).to(self.device)
-        prior = self.memory["prior"]
-        log_probabilities = (self.model.classify(features) + prior.log()).log_softmax(1)
-        # Smoothing towards the prior, unlike towards equal shares, leaves the boundary of a rare class in place.
-        smoothed = -(log_probabilities @ prior).mean()
-        return F.nll_loss(log_probabilities, to_device(labels, self.device)).lerp(smoothed, LABEL_SMOOTHING)
+        return balanced_cross_entropy(outputs.float(), labels, self.memory["prior"])

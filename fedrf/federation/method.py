@@ -10,6 +10,7 @@ from fedrf.devices import to_device
 from fedrf.federation.local import Local, Progress
 from fedrf.federation.messages import Request, Sketches
 from fedrf.model.network import Model
+from fedrf.model.parts import OwnParts
 
 
 class Round(NamedTuple):
@@ -50,8 +51,13 @@ class Method:
         return self
 
     def without_classes(self) -> "Method":
-        """The form that this method takes where a label is not one class number, or the loss is the user's own."""
+        """The form that this method takes where a label is not one class number."""
         return self
+
+    def form_for(self, shape: tuple[int, ...], own: OwnParts) -> "Method":
+        """The form that every party of a run takes."""
+        suited = self.suited_to(shape, own.extractor)
+        return suited if own.has_classes(self.config) else suited.without_classes()
 
     def projection(self) -> nn.Module:
         """The model's layer between its features and its classifier."""

@@ -1,15 +1,23 @@
-"""Adam, with a flat state."""
+"""Adam with a flat state, and the same face for a torch optimiser of the user's."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from fedrf.errors import InputError
 
 _SLOTS = ("mean", "square", "steps")
 _OPTIONS: dict[str, Any] = {"fused": True, "amsgrad": False, "maximize": False}
 _OPTIONS |= {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0}
+
+
+def _trained(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: value for name, value in model.named_parameters() if value.requires_grad}
 
 
 class Adam:
@@ -20,10 +28,10 @@ class Adam:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self.parameters = {name: value for name, value in model.named_parameters() if value.requires_grad}
+        self.parameters = _trained(model)
         self.state: dict[str, Tensor] = {}
 
-    def step(self, loss: Tensor, learning_rate: float) -> Tensor:
+    def step(self, loss: Tensor, learning_rate: float, again: Callable[[], Tensor] | None = None) -> Tensor:
         """Update the parameters that ``loss`` depends on, and return it without its graph."""
         gradients = torch.autograd.grad(loss, list(self.parameters.values()), allow_unused=True)
         used = {name: each for name, each in zip(self.parameters, gradients, strict=True) if each is not None}
@@ -41,11 +49,86 @@ class Adam:
             adam(parameters, list(used.values()), means, squares, [], steps, lr=learning_rate, **_OPTIONS)
         return loss.detach()
 
-    def load(self, state: Mapping[str, Tensor]) -> None:
-        """Copy a saved ``state`` in, each tensor with its parameter's device and memory order."""
+    def end_round(self, loss: Tensor) -> None:
+        return None
+
+    def state_dict(self, *, shares_memory: bool) -> dict[str, Any]:
+        return {f"adam.{key}": each.to("cpu", copy=not shares_memory).contiguous() for key, each in self.state.items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Copy a client's saved state in, each tensor with its parameter's device and memory order."""
+        _check_same(state, "")
         self.state = {}
-        for key, value in state.items():
+        for key, value in ((key.removeprefix("adam."), each) for key, each in state.items() if key.startswith("adam.")):
             slot, _, name = key.partition(".")
             parameter = self.parameters[name]
             place = torch.empty((), device=parameter.device) if slot == "steps" else torch.empty_like(parameter)
             self.state[key] = place.copy_(value)
+
+
+class OwnOptimizer:
+    """What the user's function makes for one client. The learning rate is then theirs, and no method changes it.
+
+    A scheduler steps after each step, but ``ReduceLROnPlateau`` after each round, on the client's mean loss.
+    """
+
+    def __init__(self, model: nn.Module, make: Callable[[list[nn.Parameter]], Any]) -> None:
+        self.parameters = _trained(model)
+        made = make(list(self.parameters.values()))
+        self._scheduler: Any
+        self._optimizer, self._scheduler = made if isinstance(made, tuple | list) and len(made) == 2 else (made, None)
+        schedules = self._scheduler is None or getattr(self._scheduler, "optimizer", None) is self._optimizer
+        if not isinstance(self._optimizer, torch.optim.Optimizer) or not schedules:
+            raise InputError(f"optimizer must return a torch optimiser, or one and its scheduler, not {made!r}.")
+        given = set(map(id, self.parameters.values()))
+        if any(id(each) not in given for group in self._optimizer.param_groups for each in group["params"]):
+            raise InputError(
+                "optimizer must use the parameters that it is given. Each client trains a copy of your modules, so "
+                "their own parameters would learn nothing."
+            )
+        self._kind = " and ".join(type(each).__name__ for each in (self._optimizer, self._scheduler) if each)
+
+    def step(self, loss: Tensor, learning_rate: float, again: Callable[[], Tensor] | None = None) -> Tensor:
+        """``again`` computes the loss anew, for an optimiser such as L-BFGS that looks at several points."""
+        unused = [loss]
+
+        def closure() -> Tensor:
+            for parameter in self.parameters.values():
+                parameter.grad = None
+            value = unused.pop() if unused or again is None else again()
+            value.backward()
+            return value.detach()
+
+        if isinstance(self._optimizer, torch.optim.LBFGS):
+            self._optimizer.step(closure)
+        else:
+            closure()
+            self._optimizer.step()
+        scheduler = self._scheduler
+        # OneCycleLR raises past its end, and a client that makes up for lost rounds may get there.
+        has_ended = hasattr(scheduler, "total_steps") and scheduler.last_epoch + 1 >= scheduler.total_steps
+        if scheduler is not None and not has_ended and not isinstance(scheduler, ReduceLROnPlateau):
+            scheduler.step()
+        return loss.detach()
+
+    def end_round(self, loss: Tensor) -> None:
+        if isinstance(self._scheduler, ReduceLROnPlateau):
+            self._scheduler.step(float(loss))
+
+    def state_dict(self, *, shares_memory: bool) -> dict[str, Any]:
+        state = {"kind": self._kind, "optimizer": self._optimizer.state_dict()}
+        state["scheduler"] = None if self._scheduler is None else self._scheduler.state_dict()
+        return {"own_optimizer": state if shares_memory else copy.deepcopy(state)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        _check_same(state, self._kind)
+        saved = copy.deepcopy(state["own_optimizer"])
+        self._optimizer.load_state_dict(saved["optimizer"])
+        if self._scheduler is not None:
+            self._scheduler.load_state_dict(saved["scheduler"])
+
+
+def _check_same(state: Mapping[str, Any], kind: str) -> None:
+    if (saved := state.get("own_optimizer", {}).get("kind", "")) != kind:
+        was, now = (each or "fedrf's own" for each in (saved, kind))
+        raise InputError(f"Cannot resume: the optimiser was {was} and is now {now}. Use the first one, or start anew.")

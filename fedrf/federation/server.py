@@ -7,7 +7,7 @@ from copy import copy
 from enum import StrEnum
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from fedrf.errors import InputError, MissingClients
 from fedrf.evaluation.shifts import MOST_SITES
@@ -19,6 +19,7 @@ from fedrf.federation.schedule import Schedule
 from fedrf.federation.sketches import distance
 from fedrf.federation.task import Task
 from fedrf.model.network import PARTS, build_model
+from fedrf.model.parts import NO_PARTS, OwnParts
 from fedrf.model.scaling import Scaler
 
 PATIENCE = 5  # The target, or all the sources, may leave this many requests in a row unanswered.
@@ -50,10 +51,10 @@ class Server:
         moments: The means and variances of the largest sources' columns, for the target to compare with its own.
     """
 
-    def __init__(self, task: Task, method: Method, *, extractor: nn.Module | None = None) -> None:
-        method = method.suited_to(task.shape, extractor)
+    def __init__(self, task: Task, method: Method, *, own: OwnParts = NO_PARTS) -> None:
+        method = method.form_for(task.shape, own)
         self.task, self.method, self.config, self.schedule = task, method, method.config, Schedule(method, task.steps)
-        self.model = build_model(task.shape, task.num_classes, self.config, method.projection, extractor=extractor)
+        self.model = build_model(task.shape, task.num_classes, self.config, method.projection, own=own)
         self.channel = Channel(self.config, Codec(task, method, self.model))
         self.phase, self.round, self.serial = Phase.START, 0, 0
         self.versions = {part: 1 for part in PARTS if self.model.weights([part])}

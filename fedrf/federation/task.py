@@ -8,8 +8,9 @@ class Task:
     """The problem that a federation solves. Every field is a JSON value.
 
     Attributes:
-        shape: The shape of one sample: ``(columns,)`` or ``(3, height, width)``.
-        num_classes: Labels run from 0 to ``num_classes - 1``.
+        shape: The shape of one sample: ``(columns,)``, ``(channels, steps)``, ``(3, height, width)``, or whatever
+            the user's extractor takes.
+        num_classes: The model's outputs. Class numbers run from 0 to ``num_classes - 1``.
         sources: The labelled clients. They are kept sorted, so that sums have one order.
         target: The client to adapt to.
         steps: A source's steps in a round, if its rows call for another number than ``local_steps``; else 0.
@@ -28,5 +29,5 @@ class Task:
             raise ValueError(f"Training needs at least one labelled source besides the target {self.target!r}.")
         if self.target in self.sources:
             raise ValueError(f"{self.target!r} cannot be both a source and the target.")
-        if self.num_classes < 2:
-            raise ValueError(f"Training needs at least two classes, but the sources have {self.num_classes}.")
+        if self.num_classes < 1:
+            raise ValueError(f"A model needs at least one output, not {self.num_classes}.")

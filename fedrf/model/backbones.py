@@ -1,4 +1,4 @@
-"""Networks that turn images into feature vectors: a small CNN, or a pretrained model cut in two."""
+"""Networks that turn images and series into feature vectors: a small CNN, or a pretrained model cut in two."""
 
 import hashlib
 from typing import Any, NamedTuple
@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fedrf.config import Config
+from fedrf.config import ONE_ROUND, Config
 from fedrf.errors import InputError
 
-SMALL_CNN = "small-cnn"
+SMALL_CNN, SERIES_CNN = "small-cnn", "series-cnn"
 SMALL_CNN_SIZE = 32
 TIMM = "timm/"
 
@@ -20,7 +20,7 @@ class Backbone(NamedTuple):
 
     frozen: nn.Module | None
     trained: nn.Module | None
-    jitter: "Jitter | None" = None
+    jitter: nn.Module | None = None
 
 
 class Pixels(nn.Module):
@@ -76,9 +76,25 @@ def small_cnn() -> nn.Module:
     return nn.Sequential(Contrast(), *block(3, 16, 5), *block(16, 32, 3), *block(32, 64, 3), nn.Flatten())
 
 
+class OverTime(nn.Module):
+    """Each channel's mean and its peak, so that a window may have any length and start anywhere."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.cat([x.mean(2), x.amax(2)], 1)
+
+
+def series_cnn(channels: int) -> nn.Module:
+    """Three convolutions along time, each of which halves the steps."""
+
+    def block(inputs: int, outputs: int) -> list[nn.Module]:
+        return [nn.Conv1d(inputs, outputs, 5, 2, 2, bias=False), nn.BatchNorm1d(outputs), nn.ReLU()]
+
+    return nn.Sequential(*block(channels, 64), *block(64, 64), *block(64, 128), OverTime())
+
+
 def image_size(backbone: str) -> int:
     """The side of the square images that a backbone takes."""
-    if backbone == SMALL_CNN:
+    if backbone in (SMALL_CNN, SERIES_CNN):
         return SMALL_CNN_SIZE
     if backbone.startswith(TIMM):
         return _timm_settings(backbone).input_size[-1]
@@ -119,6 +135,13 @@ def digest_of_weights(network: nn.Module) -> str:
 
 
 def check_backbone(config: Config, *, images: bool) -> None:
+    if config.backbone == SERIES_CNN:
+        if images or config.finetune or config.method == ONE_ROUND:
+            raise InputError(
+                f"{SERIES_CNN} learns from scratch, in rounds, on arrays (n, channels, steps). It takes no images, no "
+                f"--finetune and not {ONE_ROUND}."
+            )
+        return
     if not images and (config.backbone != Config.backbone or config.finetune):
         raise InputError("--backbone and --finetune are for images, but the clients have columns.")
 
@@ -153,7 +176,7 @@ def _torchvision_weights(name: str) -> Any:
 
     if name not in models.list_models(models):
         raise ValueError(
-            f"Unknown backbone {name!r}. Use {SMALL_CNN}, a torchvision classifier such as resnet50, "
+            f"Unknown backbone {name!r}. Use {SMALL_CNN}, {SERIES_CNN}, a torchvision classifier such as resnet50, "
             "or a timm model such as timm/resnet18.a1_in1k."
         )
     return models.get_model_weights(name)["DEFAULT"]

@@ -13,6 +13,7 @@ from fedrf.data.moments import WIDE, Moments
 from fedrf.data.standard import LARGEST_SCORE, are_counts, column_statistics, gains, standardised
 
 MOMENTS = 5  # Per column: mean and variance, the same of the square root, and the share of negative values.
+CHANNEL_NOISE = 0.2
 
 
 def is_measured(x: Tensor) -> Tensor:
@@ -80,3 +81,51 @@ class Scaler(nn.Module):
         columns = len(self.mean)
         variance = min(9 * columns / rows, 3.0 if self.is_wide else 1.0)
         return math.sqrt(variance) if variance > 0.01 else 0.0
+
+
+class _Standard(nn.Module):
+    """A layer that knows the sources' mean and deviation of something."""
+
+    mean: Tensor
+    deviation: Tensor
+
+    def _unscaled(self, size: int) -> None:
+        self.register_buffer("mean", torch.zeros(size, dtype=torch.float64))
+        self.register_buffer("deviation", torch.ones(size, dtype=torch.float64))
+
+    def fit(self, mean: Tensor, variance: Tensor) -> None:
+        self.mean.copy_(mean)
+        self.deviation.copy_(variance.sqrt().where(variance.sqrt() > 1e-12 * mean.abs(), 1))
+
+
+class ChannelScaler(_Standard):
+    """Standardises each channel of series ``(n, channels, steps)``."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self._unscaled(channels)
+
+    def forward(self, x: Tensor, noise: float = 0.0) -> Tensor:
+        """In training, each channel of each window is stretched and shifted at random, by about ``noise``."""
+        x = standardised(x, self.mean[:, None], 1 / self.deviation[:, None]).float()
+        x = x.clamp_(-LARGEST_SCORE, LARGEST_SCORE)
+        if not noise:
+            return x
+        gain, offset = noise * torch.randn(2, *x.shape[:2], 1, device=x.device)
+        return offset.addcmul(x, 1 + gain)
+
+    def noise_for(self, rows: int) -> float:
+        """It does not fade with the number of rows, since sensors differ in just these ways."""
+        return CHANNEL_NOISE
+
+
+class Regressor(_Standard):
+    """A linear layer that learns standardised labels, and answers in their own unit, in float64."""
+
+    def __init__(self, width: int, outputs: int) -> None:
+        super().__init__()
+        self.linear = nn.Linear(width, outputs)
+        self._unscaled(outputs)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.mean.addcmul(self.linear(features).double(), self.deviation)

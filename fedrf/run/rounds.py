@@ -1,6 +1,7 @@
 """How a run in rounds ends at its target. But for the score, this needs no label, and it sends nothing."""
 
 import logging
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
@@ -13,10 +14,11 @@ from fedrf.data.rows import Relabelled, Rows, rows_per_batch
 from fedrf.data.schema import Schema
 from fedrf.data.site_data import SiteData
 from fedrf.evaluation.priors import Priors, scales_and_bias
-from fedrf.evaluation.scoring import Scores, score
+from fedrf.evaluation.scoring import Pairs, Scores, score
 from fedrf.evaluation.shifts import shifted_columns
 from fedrf.federation.client import Client
-from fedrf.federation.local import LABEL_SMOOTHING
+from fedrf.federation.objective import LABEL_SMOOTHING, Loss
+from fedrf.model.network import FREE_LABELS
 from fedrf.run.results import Outcome
 
 logger = logging.getLogger("fedrf")
@@ -44,22 +46,56 @@ def conclude(client: Client, data: SiteData, schema: Schema, rows: Rows, finding
         settings=asdict(client.config) | asdict(data.shards.options),
         read=data.survey.summary,
         device=client.device,
-        shown=client.before_and_after,
+        shown=client.before_and_after if client.feed.has_classes else client.logits,
     )
 
 
+@torch.no_grad()
 def _score(client: Client, data: SiteData, schema: Schema, rows: Rows) -> Scores:
     """The one use of the target's labels."""
-    model = client.model.eval()
-    if not data.survey.labels:
+    model, counts = client.model.eval(), Counter(data.survey.labels)
+    if not data.shards.first.label or (client.feed.has_classes and not counts and client.feed.loader is None):
         return Scores()
     if model.frozen is not None:  # The client's rows are then its features, which come without labels.
         rows = Relabelled(client.feed.rows, rows.labels())
+    size = min(client.feed.inference_rows, rows_per_batch((len(schema.classes),)))
+    batches = (batch for batch in rows.scan(size) if batch.y is not None)
+    pairs: Any = ((model.read(batch.x.to(client.device))[1].cpu(), batch.y) for batch in batches)
+    if model.task == FREE_LABELS:
+        return _of_free_labels(pairs, client.local.plain_loss, client.device)
+    if not client.feed.has_classes:
+        pairs = ((outputs.reshape(len(y), -1), y.double().reshape(len(y), -1)) for outputs, y in pairs)
+    elif client.feed.loader is not None:  # No earlier pass has counted all its classes.
+        counts.clear()
+        pairs = _counting(pairs, counts)
+    return score(lambda outputs: outputs, pairs, model.task, schema.classes, counts)
 
-    def logits(x: Tensor) -> Tensor:
-        return model.classify(model.embed(x.to(model.device)))
 
-    return score(logits, rows.scan(rows_per_batch(rows.shape)), "classification", schema.classes, data.survey.labels)
+def _counting(pairs: Pairs, counts: Counter[str]) -> Pairs:
+    for outputs, y in pairs:
+        counts.update(str(label) for label in y.tolist() if label >= 0)
+        yield outputs, y
+
+
+def _of_free_labels(pairs: Pairs, loss: Loss, device: torch.device) -> Scores:
+    """The mean loss. With a class for each position, as in segmentation, also accuracy and mean IoU."""
+    rows, total = 0, 0.0
+    sums: Tensor | None = None  # For each class: positions that are of it, are taken for it, and both.
+    for outputs, y in pairs:
+        rows += len(y)
+        total += len(y) * float(loss(outputs.to(device), y.to(device)))
+        classes = outputs.shape[1] if outputs.ndim > 2 else 0
+        if classes > 1 and not y.is_floating_point() and y.shape == outputs[:, 0].shape:
+            known = (y >= 0) & (y < classes)  # Other numbers, such as 255, mark positions to ignore.
+            truth, predicted = y[known].long(), outputs.argmax(1)[known]
+            found = [each.bincount(minlength=classes) for each in (truth, predicted, truth[truth == predicted])]
+            sums = torch.stack(found) + (0 if sums is None else sums)
+    values = {"rows": rows, "loss": total / rows}
+    if sums is not None and sums.any():
+        actual, taken, both = sums.double()
+        values["accuracy"] = 100 * float(both.sum() / actual.sum())
+        values["mean_iou"] = 100 * float((both / (actual + taken - both)).nanmean())
+    return Scores(values)
 
 
 def _assess(
@@ -85,10 +121,10 @@ def _assess(
     if interval is not None and (mix := found["target_mix"]) is not None:
         low, high = interval.double().cpu().numpy()
         found["target_mix_interval"] = np.stack([np.minimum(low, mix), np.maximum(high, mix)], 1).tolist()
-    if source_mix is None:
+    if source_mix is None or not client.local.balances:
         return found, None
-    with torch.no_grad():
-        adapted = client.logits()
+    plain = adapted = client.logits()
+    if client.unadapted:
         with client.unadapted_model(statistics=False):
             plain = client.logits()
     # Each source took its own shares out of the logits, so the average of their models lacks the average of those.

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from fedrf.config import SMALLEST_GROUP, Config
+from fedrf.data.dataset_rows import Shaped, first_batches
 from fedrf.data.datasets import DatasetData, Samples
 from fedrf.data.labels import Use
+from fedrf.data.loaders import LoaderRows
 from fedrf.data.options import ReadOptions
 from fedrf.data.site_data import FileData, SiteData
 from fedrf.errors import InputError, explain
@@ -20,8 +22,11 @@ from fedrf.federation.task import Task
 from fedrf.folder import CACHE, MODEL
 from fedrf.methods import method_of
 from fedrf.model.backbones import digest_of_weights
+from fedrf.model.layers import input_dtype
 from fedrf.model.network import trying_extractor
+from fedrf.model.parts import NO_PARTS, OwnParts
 from fedrf.run import control
+from fedrf.run.handshake import SAME_MODEL, own_digest
 from fedrf.run.one_round import Member
 from fedrf.run.results import Outcome
 from fedrf.run.rounds import conclude
@@ -41,6 +46,7 @@ class Site:
         discreet: Keep errors, warnings and the result at the site, in its log, since they quote its data.
         device: Takes the place of the device in the server's settings.
         overwrite: Whether a new run may replace a model in ``out``. Turn it off where the server does not own ``out``.
+        own: The parts that this site's user has brought. No message can name any.
     """
 
     name: str
@@ -51,6 +57,7 @@ class Site:
     discreet: bool = False
     device: str | None = None
     overwrite: bool = True
+    own: OwnParts = NO_PARTS
     client: Client | None = None
     outcome: Outcome | None = None
     _described: SiteData | None = None
@@ -61,8 +68,8 @@ class Site:
             return self.client.answer(request) if self.client else control.UNPREPARED
         try:
             match control.decode(request, control.SERVER):
-                case {"action": "describe", "source": bool(source)}:
-                    return self._describe(source)
+                case {"action": "describe", "source": bool(source), **reading}:
+                    return self._describe(source, reading)
                 case {"action": "prepare", "agreed": dict(agreed)}:
                     return self._prepare(agreed)
                 case {"action": "finish", "findings": dict(findings), "versions": dict(versions)}:
@@ -92,13 +99,15 @@ class Site:
             logger.error("%s", explain(error))
             return control.encode(error=f"{self.name} cannot go on. The cause is in its own log.")
 
-    def _open(self, *, source: bool, categorical: tuple[str, ...] = ()) -> SiteData:
+    def _open(self, *, source: bool, categorical: tuple[str, ...] = (), reading: Any = None) -> SiteData:
+        """``reading`` has the ``task`` if that is not classification, and whether the model takes ``series``."""
         use = Use.TRAIN if source else Use.SCORE
+        task = Config(task=(reading or {}).get("task", Config.task)).task
         if isinstance(self.data, Samples):
-            return DatasetData(self.name, self.data, use)
+            return DatasetData(self.name, self.data, use, task)
         assert self.out is not None
         options = replace(self.options, categorical=self.options.categorical + categorical)
-        return FileData(self.data, options, self.cache or self.out / CACHE, use)
+        return FileData(self.data, options, self.cache or self.out / CACHE, use, task, "series" in (reading or {}))
 
     @cached_property
     def _member(self) -> Member:
@@ -114,18 +123,26 @@ class Site:
         if self.out and not self.overwrite and (self.out / MODEL).exists():
             raise InputError(f"{self.out} holds the model of another run. Move it away, or name another folder.")
 
-    def _describe(self, source: bool) -> bytes:
+    def _describe(self, source: bool, reading: dict[str, Any]) -> bytes:
         if not source:
             self._check_out()
         self.client = None  # A new run begins.
-        self._described = self._open(source=source)
-        description = self._described.survey.description
-        return control.encode(description=description.public(source=source, smallest_group=SMALLEST_GROUP).state())
+        self._described = data = self._open(source=source, reading=reading)
+        description = data.survey.description.public(source=source, smallest_group=SMALLEST_GROUP)
+        more: dict[str, Any] = {}
+        if "series" in reading and isinstance(data, FileData):
+            more["sample_shape"] = list(data.shards.first.sample_shape)
+        if isinstance(self.data, Samples) and isinstance(self.data.rows, LoaderRows):
+            more["batch_size"] = self.data.rows.batch_size
+        return control.encode(description=description.state(), **more)
 
     def _prepare(self, agreed: dict[str, Any]) -> bytes:
         client = self._build(agreed)
-        pinned = {} if client.model.frozen is None else {"weights": digest_of_weights(client.model.frozen)}
-        return control.encode(notes=self._told(self._data.notes(self._schema)), **pinned)
+        more: dict[str, Any] = {"own": self._own_digest, "scales": client.scales()}
+        if client.model.frozen is not None:
+            more["weights"] = digest_of_weights(client.model.frozen)
+        given = {name: value for name, value in more.items() if value}
+        return control.encode(notes=self._told(self._data.notes(self._schema)), **given)
 
     def _surveyed(self, agreed: dict[str, Any], *, resumes: bool) -> SiteData:
         """A data set was surveyed when it was described. Files are opened anew, and their survey is in the cache."""
@@ -133,29 +150,47 @@ class Site:
             return self._described
         source, categories = self.name != agreed["task"]["target"], tuple(agreed["schema"]["categories"])
         try:
-            data = self._open(source=source)
+            data = self._open(source=source, reading=agreed.get("reading"))
             _ = data.survey
         except InputError:
             # A run that began with dates or the like as categories goes on with them.
             if not (resumes and categories):
                 raise
-            return self._open(source=source, categorical=categories)
+            return self._open(source=source, categorical=categories, reading=agreed.get("reading"))
         return data
 
     def _build(self, agreed: dict[str, Any], digest: str | None = None) -> Client:
         task, config = Task(**agreed["task"]), Config(**agreed["config"])
         data = self._surveyed(agreed, resumes=digest is not None)
         if digest not in (None, data.digest):
-            raise InputError(f"Cannot resume: the data of {self.name} ({self.data}) has changed since the checkpoint.")
+            where = f" ({self.data})" if isinstance(self.data, Path) else ""
+            raise InputError(f"Cannot resume: the data of {self.name}{where} has changed since the checkpoint.")
         self._agreed, self._data, self._schema = agreed, data, data.schema(agreed["schema"])
         self._rows = data.rows(self._schema)
+        if (
+            isinstance(data, FileData)
+            and self._schema.columns
+            and (self.own.extractor is not None or len(task.shape) > 1)
+        ):
+            dtype = torch.float32 if self.own.extractor is None else input_dtype(self.own.extractor)
+            self._rows = Shaped(self._rows, task.shape, are_tokens=not dtype.is_floating_point)
+        self.own.check(config)
         method = method_of(replace(config, device=self.device or config.device))
         cache = data.folder(self._schema)
-        self.client = Client(self.name, self._rows, task, method, extractor=data.extractor, cache=cache)
-        if data.extractor is not None:
-            with trying_extractor(f"the samples of {self.name}"), torch.no_grad():
-                self.client.model(next(self._rows.scan(2)).x)
-        return self.client
+        client = Client(self.name, self._rows, task, method, own=self.own, cache=cache)
+        if self.own.extractor is not None or self.own.head is not None:
+            self._try_out(client)
+        self._own_digest = own_digest(client.model, self.own)
+        self.client = client
+        return client
+
+    def _try_out(self, client: Client) -> None:
+        """The user's modules fail here, with the cause, and not in the first round."""
+        with trying_extractor(f"the samples of {self.name}"), torch.no_grad():
+            shape = client.model(first_batches(self._rows)[0].x[:2]).shape[1:]
+        wanted = client.task.num_classes
+        if not self.own.free_labels and shape != (wanted,) and (client.config.task, shape) != ("regression", ()):
+            raise InputError(f"The head gives outputs of shape {tuple(shape)}, but the labels need ({wanted},).")
 
     def _finish(self, findings: dict[str, Any], size: int) -> bytes:
         assert self.client is not None
@@ -175,10 +210,14 @@ class Site:
         if self.client is None:
             return {}
         state = {"agreed": self._agreed, "options": asdict(self.options), "digest": self._data.digest}
+        state |= {"own": self._own_digest} if self._own_digest else {}
         return state | {"client": self.client.state_dict(copy=False)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Reads no data file unless one was written to or the cache is gone. Other data or options are refused."""
         if state:
             self.options.check_unchanged(state["options"], asdict(self.options))
-            self._build(state["agreed"], state["digest"]).load_state_dict(state["client"])
+            client = self._build(state["agreed"], state["digest"])
+            if state.get("own", "") != self._own_digest:
+                raise InputError(f"Cannot resume: the model of {self.name} is not that of the checkpoint. {SAME_MODEL}")
+            client.load_state_dict(state["client"])

@@ -122,6 +122,6 @@ def test_ranks_may_not_share_a_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
     monkeypatch.setenv("LOCAL_RANK", "1")
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
-    assert distributed._own_device("cuda") == torch.device("cuda", 1)
+    assert distributed.own_device("cuda") == torch.device("cuda", 1)
     with pytest.raises(InputError, match="needs its own GPU"):
-        distributed._own_device("cuda:0")
+        distributed.own_device("cuda:0")

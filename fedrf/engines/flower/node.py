@@ -7,15 +7,17 @@ from typing import Any
 
 from filelock import FileLock
 
+from fedrf.config import Config
 from fedrf.data.options import ReadOptions
 from fedrf.engines.flower.settings import read_settings
 from fedrf.errors import explain
 from fedrf.federation.messages import BadMessage
 from fedrf.folder import SITE, SITE_FORMAT, SITE_LOCK
+from fedrf.model.parts import import_parts
 from fedrf.run import control
 from fedrf.run.site import Site
 
-_SETTINGS = {"data": str, "out": str, "device": "auto"}
+_SETTINGS = {"data": str, "out": str, "device": "auto", "model": ""}
 
 logger = logging.getLogger("fedrf")
 
@@ -41,12 +43,16 @@ def _answer(name: str, request: bytes, node_config: Mapping[str, Any]) -> bytes:
     options, own = read_settings(node_config, "node config", ReadOptions, _SETTINGS)
     data, out = Path(own["data"]).expanduser(), Path(own["out"]).expanduser()
     site = Site(name, data, options, out, discreet=True, device=own["device"], overwrite=False)
-    starts = control.is_control(request) and control.decode(request, control.SERVER).get("action") != "finish"
+    order = control.decode(request, control.SERVER) if control.is_control(request) else {}
+    starts = control.is_control(request) and order.get("action") != "finish"
     out.mkdir(parents=True, exist_ok=True)
     with FileLock(out / SITE_LOCK):  # A process that outlived its node may still be at work here.
         # A new run must not be refused because the data has changed since the last one.
-        if (out / SITE).exists() and not starts:
-            site.load_state_dict(SITE_FORMAT.load(out / SITE))
+        state = SITE_FORMAT.load(out / SITE) if (out / SITE).exists() and not starts else {}
+        if agreed := order.get("agreed") or state.get("agreed"):
+            # The code is what this node's own config names. Of the coordinator's, only the seed reaches it.
+            site.own = import_parts(own["model"], Config(**agreed["config"]).seed).parts
+        site.load_state_dict(state)
         reply = site.answer(request)
         # A start that the site refuses leaves the earlier run as it was.
         if not (starts and "error" in control.decode(reply, name)):

@@ -1,6 +1,7 @@
 """The ServerApp: the coordinator of a run. It holds the checkpoint, and no data."""
 
 import math
+from dataclasses import asdict
 from pathlib import Path
 
 from flwr.app import Context
@@ -10,9 +11,11 @@ from fedrf.config import Config
 from fedrf.engines.flower.grid import FlowerEngine
 from fedrf.engines.flower.settings import read_settings
 from fedrf.errors import InputError, MissingClients, explain, quote
+from fedrf.model.parts import parts_and_config
 from fedrf.run.coordinator import Job, run
 
 _SETTINGS = {"sources": tuple, "target": str, "out": str, "resume": False, "overwrite": False, "timeout": 300.0}
+_SETTINGS["model"] = ""  # The coordinator's own. No node reads it.
 
 app = ServerApp()
 
@@ -27,8 +30,13 @@ def coordinate(grid: Grid, context: Context) -> None:
         raise InputError(f"sources must name the labelled sites, and not the target {quote(target)}.")
     clients, flags = dict.fromkeys(sorted({*sources, target})), {name: own[name] for name in ("resume", "overwrite")}
     # Beside an exchange, a checkpoint costs nothing, so every round has one.
-    job = Job(clients=clients, target=target, out=out, config=config, checkpoint_seconds=0, **flags)
+    flags["checkpoint_seconds"] = 0
+    named = {key.replace("-", "_") for key in context.run_config}
+    given = {key: value for key, value in asdict(config).items() if key in named}
     try:
+        imported, config = parts_and_config(own["model"], given)
+        flags |= {"own": imported.parts, "on_round": imported.on_round}
+        job = Job(clients=clients, target=target, out=out, config=config, **flags)
         run(job, FlowerEngine(grid, sources, target, own["timeout"]))
     except (ValueError, OSError, MissingClients) as error:
         raise InputError(_in_run_config_terms(explain(error))) from None

@@ -37,7 +37,7 @@ class FedRFPlus(Method):
         return FedRFAdapt(self.config)
 
     def adapt(self, local: Local, this: Round) -> Progress:
-        memory, on_images = local.memory, local.sample.ndim == 4
+        memory, on_images = local.memory, len(local.feed.shape) == 3
         if this.peer is not None and not memory:
             self.settle(local, this.peer)
             self.plan(local, this.peer)
@@ -49,13 +49,13 @@ class FedRFPlus(Method):
 
     def settle(self, local: Local, sources: Sketches) -> None:
         """Estimate the class mix, and undo an offset from the sources."""
-        sample = local.sample.split(256)
+        sample = local.batches
         mix, local.memory["mix_interval"] = find_mix(local.model, sample, sources, local.random_features)
         local.memory["mix"] = torch.zeros(local.feed.num_classes) if mix is None else mix
         restandardise(local.model, sample, sources, local.random_features)
 
     def plan(self, local: Local, sources: Sketches) -> None:
-        plan = make_plan(local.model, local.sample.split(256), sources, local.random_features)
+        plan = make_plan(local.model, local.batches, sources, local.random_features)
         local.memory |= {name: value.to(local.device) for name, value in plan._asdict().items()}
         local.memory["position"] = torch.tensor(local.feed.position)
 
@@ -65,9 +65,9 @@ class FedRFPlus(Method):
 
     def pseudo_label_loss(self, local: Local) -> Tensor:
         """Cross-entropy against the plan's labels, on a batch of their rows. It trains the classifier too."""
-        chosen = torch.randperm(len(local.sample), device=local.device)[: self.config.batch_size]
+        x, chosen = local.draw()
         noise = STRONG_JITTER if isinstance(local.model.scaler, Jitter) else local.noise
-        logits = local.model.classify(local.embed(local.sample[chosen], noise))
+        logits = local.read(x, noise)[1].float()
         return F.cross_entropy(logits + local.memory["offsets"], local.memory["labels"][chosen])
 
     def conclude(self, local: Local) -> dict[str, Any]:

@@ -46,6 +46,8 @@ def restandardise(model: Model, sample: Sequence[Tensor], sources: Sketches, ran
         if not model.scaler.is_wide and not keeps_its_spread(model.scaler, rows):
             return
         model.scaler.recentre(rows)
+    elif model.pooling is not None:  # The user's batches may differ in length, and each mixes the classes.
+        update_bn(batches, model)
     else:
         # Every batch gets one vote, so they must be alike in size and, if the rows are sorted, in their classes.
         rows = model.scaler(torch.cat(batches))
@@ -59,9 +61,9 @@ def restandardise(model: Model, sample: Sequence[Tensor], sources: Sketches, ran
     distance, sureness = {}, {}
     for share in SHARES:
         move(share)
-        features = torch.cat([model.embed(x) for x in sample])
+        features, logits = model.read_all(sample)
         distance[share] = unexplained(sources.sketch[sources.counts > 0], random.sketch(features).cpu())
-        sureness[share] = float(model.classify(features).softmax(1).amax(1).mean())
+        sureness[share] = float(logits.softmax(1).amax(1).mean())
     # An offset is the cause only if undoing it removes most of the distance, and more than sampling could have made.
     enough = distance[0] / 2 - sampling_error(sources.counts, len(features))
     move(max((share for share in SHARES if not share or distance[share] < enough), key=sureness.__getitem__))

@@ -49,8 +49,8 @@ def _per_class(sources: Sketches, features: Tensor, predicted: Tensor, random: f
 @torch.no_grad()
 def find_mix(model: Model, sample: Sequence[Tensor], sources: Sketches, random: fk.RandomFeatures) -> Estimate:
     """``estimate_mix`` of the target. The model must still be the sources', or its sketch would fit too well."""
-    features = torch.cat([model.embed(x) for x in sample])
-    predicted = F.one_hot(model.classify(features).argmax(1).cpu(), len(sources.counts) - 1).float()
+    features, logits = model.read_all(sample)
+    predicted = F.one_hot(logits.argmax(1).cpu(), len(sources.counts) - 1).float()
     per_class = _per_class(sources, features, predicted, random)
     return estimate_mix(per_class, sources.counts[:-1], random.transform(features).cpu(), predicted.mean(0))
 
@@ -76,8 +76,8 @@ def worth_planning(model: Model, rows: Tensor, sources: Sketches, random: fk.Ran
 @torch.no_grad()
 def make_plan(model: Model, sample: Sequence[Tensor], sources: Sketches, random: fk.RandomFeatures) -> Plan:
     """From what the model, in evaluation mode, makes of batches of the target's rows, and the sources' sketches."""
-    features = torch.cat([model.embed(x) for x in sample])
-    probabilities = model.classify(features).softmax(1).cpu()
+    features, logits = model.read_all(sample)
+    probabilities = logits.float().softmax(1).cpu()
     labels = propagate(probabilities, torch.cat([model.represent(x) for x in sample]).cpu())
     predicted = F.one_hot(labels.argmax(1), labels.shape[1]).float()
     counts, mix = sources.counts[:-1], predicted.mean(0)
