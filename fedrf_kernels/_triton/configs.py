@@ -76,11 +76,6 @@ def stages(device: torch.device) -> int:
     return 1 if card(device).tensor_memory else 2 if card(device).shared_memory <= _SMALL_CARD else 3
 
 
-def pair_depth(width: int, device: torch.device) -> int:
-    """The columns that the exact loss's products take at a step."""
-    return min(width, 32 if card(device).operands_in_registers and not INTERPRETED.value else 64)
-
-
 def pair_tile(slots: int) -> int:
     """The side of a tile of the median's distances. The interpreter's time goes with the number of programs."""
     return min(slots, 128) if INTERPRETED.value else 16
@@ -151,13 +146,27 @@ def _smaller(tiles: Tiles) -> Tiles:
     return tiles._replace(frequencies=tiles.frequencies // 2)
 
 
+def _with_room_for_operands(kernel: str, shape: TileShape, tiles: Tiles) -> Tiles:
+    """For cards on which the operands of a product take registers too."""
+    split = shape.x_split or shape.omega_split
+    if kernel == "product":
+        return tiles._replace(frequencies=32, rows=64 if shape.omega_split else tiles.rows)
+    if kernel == "fused" or shape.width <= 64:
+        return tiles
+    if split:
+        tiles = tiles._replace(depth=min(tiles.depth, 32))
+    if shape.width > LONGEST_SUM.value:  # A long sum takes a second accumulator.
+        tiles = tiles._replace(frequencies=min(tiles.frequencies, 64))
+    if split and (shape.grouped or kernel == "weights"):
+        tiles = tiles._replace(frequencies=32)
+    return tiles
+
+
 @functools.cache
 def _fitted(kernel: str, shape: TileShape, card: Card) -> Tiles:
     tiles = _preferred(kernel, shape)
-    if card.operands_in_registers and kernel in ("sketch", "slopes") and shape.width > 64:
-        tiles = tiles._replace(depth=min(tiles.depth, 32)) if shape.x_split or shape.omega_split else tiles
-    if card.operands_in_registers and kernel == "product":
-        tiles = tiles._replace(frequencies=32)
+    if card.operands_in_registers:
+        tiles = _with_room_for_operands(kernel, shape, tiles)
     while _bytes_needed(kernel, shape, tiles) > max(card.shared_memory, _SMALL_CARD):
         tiles = _smaller(tiles)
     if card.tensor_memory:

@@ -125,6 +125,37 @@ def inner_products(
 
 
 @triton.jit
+def unchained_inner_products(
+    base: tl.tensor,
+    plane: tl.tensor,
+    a_rows: tl.tensor,
+    b_rows: tl.tensor,
+    end: tl.tensor,
+    WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
+    """``inner_products`` among the rows of one split matrix, with each of the four pairs of planes as a step.
+
+    Where tensor cores read registers, Triton gives each warp 16 whole rows of a chain of products. In a tile of 64
+    rows, eight warps would then hold everything twice, and spill. A single product is divided among them evenly.
+    """
+    length: tl.constexpr = LONGEST_SUM if WIDTH > LONGEST_SUM else WIDTH
+    total = tl.zeros([a_rows.shape[0], b_rows.shape[0]], tl.float32)
+    for first in range(0, WIDTH, length):
+        part = tl.zeros([a_rows.shape[0], b_rows.shape[0]], tl.float32)
+        # A plane is never shorter than a row. Naming it keeps the loop from being unrolled, which would spill too.
+        last = tl.minimum(tl.minimum(first + length, WIDTH), plane).to(tl.int32)
+        for step in range(4 * first // DEPTH, 4 * last // DEPTH):
+            columns = tl.multiple_of(step // 4 * DEPTH, DEPTH) + tl.arange(0, DEPTH)
+            a_is_low, b_is_low = 1 - step // 2 % 2, 1 - step % 2
+            a, _ = load_planes(base + a_is_low * plane, plane, a_rows, end, columns, WIDTH, False)
+            b, _ = load_planes(base + b_is_low * plane, plane, b_rows, end, columns, WIDTH, False)
+            part = _dot(a, tl.trans(b), part)
+        total = part if length == WIDTH else total + part
+    return total
+
+
+@triton.jit
 def long_product(
     a_rows: tl.tensor,
     a_plane: tl.tensor,

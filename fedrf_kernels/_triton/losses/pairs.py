@@ -9,7 +9,7 @@ where near pairs are common and differences cheap, all pairs take those at once.
 import triton
 import triton.language as tl
 
-from ..planes import inner_products, long_product, split
+from ..planes import inner_products, long_product, split, unchained_inner_products
 from .rows import load_pooled, store_pooled
 from .table import CROSS, FIELDS, OWN, field, table_of
 
@@ -77,7 +77,8 @@ def _mend_near_rows(
     row = tl.min(tl.where(marked, i, rows))
     while row < rows:
         total = tl.zeros([TILE, 32], tl.float32)
-        for start in range(0, DIM, 32):
+        # The bound is DIM. As a constant it would unroll the loop, whose addresses would then spill registers.
+        for start in range(0, tl.minimum(DIM, rows * DIM).to(tl.int32), 32):
             k = start + tl.arange(0, 32)[None, :]
             others = tl.load(z + j[:, None] * DIM + k, (j[:, None] < rows) & (k < DIM), 0.0)
             differences = tl.load(z + row * DIM + k, k < DIM, 0.0) - others
@@ -138,6 +139,7 @@ def pairs_kernel(
     WIDTH: tl.constexpr,
     RUNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     """One tile of the pairs between the first ``own_rows`` rows and ``span`` tiles of columns from ``first_tile``.
 
@@ -177,7 +179,10 @@ def pairs_kernel(
             a, b = _column(z, i, j, rows, k, DIM)
             arguments += a * b if KERNEL == "polynomial" else (a - b) * (a - b)
     else:
-        arguments = inner_products(planes, plane, i, rows, planes, plane, j, rows, WIDTH, DEPTH, True, True)
+        if CHAINED:
+            arguments = inner_products(planes, plane, i, rows, planes, plane, j, rows, WIDTH, DEPTH, True, True)
+        else:
+            arguments = unchained_inner_products(planes, plane, i, j, rows, WIDTH, DEPTH)
         if KERNEL != "polynomial":
             sizes = row_norms[:, None] + column_norms[None, :]
             arguments = tl.maximum(sizes - 2 * arguments, 0.0)
