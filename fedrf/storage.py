@@ -165,13 +165,14 @@ def _check_sum(content: bytes, origin: Path | str) -> None:
         )
 
 
-def kind_of(content: bytes, origin: Path | str) -> str:
-    """The ``Format`` that a file says it has."""
+def kind_of(content: bytes, origin: Path | str) -> tuple[str, Any]:
+    """The ``Format`` that a file says it has, and its version."""
     import safetensors.torch
 
     _check_sum(content, origin)
     with reading(origin, "a fedrf file"):
-        return str(json.loads(safetensors.torch.load(content)["index"].numpy().tobytes())["kind"])
+        index = json.loads(safetensors.torch.load(content)["index"].numpy().tobytes())
+        return str(index["kind"]), index["format_version"]
 
 
 @dataclass(frozen=True)

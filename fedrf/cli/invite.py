@@ -1,13 +1,15 @@
 """``fedrf invite``."""
 
 from argparse import Namespace
+from dataclasses import replace
 
 from fedrf.cli.arguments import given
 from fedrf.cli.output import output_file, say, warn
+from fedrf.cli.public import reading_options
 from fedrf.config import ONE_ROUND, Config
-from fedrf.data.options import ReadOptions
+from fedrf.data.options import PublicOptions, ReadOptions
 from fedrf.data.reader import Reader
-from fedrf.once.invitation import FORMAT, Recipe, read_ranges
+from fedrf.once.invitation import EVERY_COLUMN, FORMAT, Recipe, read_ranges
 from fedrf.report.facts import bytes_text
 from fedrf.run.once_steps import Target
 
@@ -15,9 +17,14 @@ from fedrf.run.once_steps import Target
 def invite(arguments: Namespace) -> None:
     path, out = arguments.target, arguments.out
     config, options = Config(method=ONE_ROUND, **given(arguments, Config)), ReadOptions(**given(arguments, ReadOptions))
-    with output_file(arguments, path, options) as partial:
-        ranges = read_ranges(arguments.ranges) if "ranges" in arguments else None
-        target = Target(path.stem, Reader(path, options), Recipe(config, options, ranges), config.device)
+    ranges = read_ranges(arguments.ranges) if "ranges" in arguments else None
+    reading = reading_options(arguments, options, "--ranges", ranges is not None)
+    if ranges and isinstance(reading, PublicOptions):
+        categories = [value for values in ranges.values() for value in values if isinstance(value, str)]
+        columns = reading.columns or (() if EVERY_COLUMN in ranges else tuple(ranges))
+        reading = replace(reading, holds="columns", columns=columns, categories=tuple(categories))
+    with output_file(arguments, path, reading) as partial:
+        target = Target(path.stem, Reader(path, reading), Recipe(config, options, ranges), config.device)
         FORMAT.save(partial, target.invitation.state())
     warn(target.notes)
     say(f"Read {path}: {target.shards.summary(target.invitation.layout.columns)}.")

@@ -5,11 +5,13 @@ from dataclasses import replace
 
 from fedrf.cli.arguments import given
 from fedrf.cli.output import output_file, say, warn
+from fedrf.cli.public import reading_options
 from fedrf.data.options import ReadOptions
 from fedrf.data.reader import Reader
 from fedrf.errors import InputError
 from fedrf.once.invitation import Invitation
 from fedrf.once.privacy import Budget
+from fedrf.once.private_summary import public_options
 from fedrf.once.summary import FORMAT
 from fedrf.report.facts import bytes_text
 from fedrf.run.once_steps import own_options, summarize_files
@@ -29,10 +31,13 @@ def summarize(arguments: Namespace) -> None:
     budget = _budget(flags)
     invitation = Invitation.decode(arguments.invitation.read_bytes(), arguments.invitation)
     options = own_options(invitation.recipe, given(arguments, ReadOptions), ("label", "ignore", "missing"))
+    options = reading_options(arguments, options, "--epsilon", budget is not None)
+    if budget:
+        options = public_options(options, invitation, budget)
     with output_file(arguments, path, options) as partial:
         reader, name = Reader(path, options), flags.get("name") or path.resolve().stem
         summary, notes = summarize_files(invitation, reader, name, flags.get("device", "auto"), budget=budget)
-        FORMAT.save(partial, vars(replace(summary, shard_of=flags.get("shard_of", ""))))
+        FORMAT.save(partial, replace(summary, shard_of=flags.get("shard_of", "")).state())
     warn(notes)
     promise = f"private with ε = {budget.epsilon:g} and δ = {budget.delta:g}" if budget else "with no privacy guarantee"
     size, rows = bytes_text(out.stat().st_size), f"{'about ' if budget else ''}{summary.rows:,}"

@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import safetensors
 import torch
 from torch import Tensor
@@ -20,7 +19,7 @@ from fedrf.data.columns import check_columns, check_first_index
 from fedrf.data.options import ReadOptions
 from fedrf.errors import InputError, listing
 from fedrf.evaluation.shifts import SHOWN
-from fedrf_kernels._statistics.columns import column_distances, order_statistics
+from fedrf_kernels._drift.columns import column_distances, quantiles
 
 _FORMAT = storage.Format("distance")
 _FAR = 1e4  # In bandwidths.
@@ -44,7 +43,7 @@ class Made(NamedTuple):
     read: str
 
 
-def _load(path: Path) -> Made:
+def load_sketch(path: Path) -> Made:
     sketch = fk.Sketch.load(path)
     # A mean of unit vectors is no longer than 1. Noise ten times its usual length does not happen.
     if sketch.mean.norm() > 1.01 + 10 * math.sqrt(len(sketch.mean) * sketch.noise_variance):
@@ -52,8 +51,8 @@ def _load(path: Path) -> Made:
     return Made(sketch, f"{path}: a sketch of {sketch.count:,} rows")
 
 
-def _sketch_like(path: Path, options: ReadOptions, like: Path, *, private: bool = False) -> Made:
-    model = _load(like).sketch
+def _sketch_like(path: Path, options: ReadOptions, like: Path) -> Made:
+    model = load_sketch(like).sketch
     space = Space.of(model, like)
     options = replace(options, categorical=(*options.categorical, *(space.categories if space else ())))
     data = DataSet(path, options, space.columns if space else [])
@@ -66,62 +65,31 @@ def _sketch_like(path: Path, options: ReadOptions, like: Path, *, private: bool 
         logger.warning("%s", note)
     if texts := data.description.categories.keys() - space.categories.keys():
         raise InputError(f"{path} has text in {listing(sorted(texts))}, where {like} has numbers.")
-    if private and options.fills and space.mean is None:
-        raise _voids("filling gaps with the data's own means", "Fill them in beforehand")
     for note in unseen_notes(path, data.description.unseen(space.categories)):
         logger.warning("%s", note)
-    if private and space.fitted_to and isinstance(model.features.bandwidth, Tensor):
-        # A tensor marks a bandwidth as taken from some data. Here we can tell whether it was this data.
-        model.features.bandwidth = model.features.bandwidth.item()
-    sketch = data.sketch(space, model.features, exact=private)
-    if private and space.fitted_to and np.allclose(space.fitted_to, _signature(sketch), rtol=0, atol=2e-5):
-        way_out = "Use a sketch of other data for --like, or pass --bandwidth instead"
-        raise _voids(f"{like}, whose bandwidth, scaling or categories come from this same data,", way_out)
-    return Made(sketch, data.summary)
+    return Made(data.sketch(space, model.features), data.summary)
 
 
-def _signature(sketch: fk.Sketch) -> list[float]:
+def signature(sketch: fk.Sketch) -> list[float]:
     """The first entries of a sketch, by which a data set is recognised in any format and order."""
     return (sketch.mean[:16] * math.sqrt(len(sketch.mean) / 2)).tolist()
 
 
-def _voids(what: str, way_out: str) -> InputError:
-    return InputError(f"In a private sketch, {what} would void the guarantee. {way_out}.")
-
-
-def sketch_file(
-    path: Path, options: ReadOptions, kernel: Kernel | Path, privacy: tuple[float, float] | None = None
-) -> Made:
-    """The sketch of a data set. ``kernel`` may be another sketch's file, and ``privacy`` is (ε, δ)."""
-    if isinstance(kernel, Path):
-        sketch, read = _sketch_like(path, options, kernel, private=privacy is not None)
-    else:
-        sketch, read = _sketch_anew(path, options, kernel, private=privacy is not None)
-    if privacy is not None:
-        if privacy[1] >= 1 / sketch.count:
-            logger.warning("δ is not below 1 / %s rows, and so promises little.", f"{sketch.count:,}")
-        return Made(sketch.privatize(epsilon=privacy[0], delta=privacy[1]), read)
-    if sketch.count < SMALLEST_GROUP:
+def sketch_file(path: Path, options: ReadOptions, kernel: Kernel | Path) -> Made:
+    """The sketch of a data set, without privacy noise. ``kernel`` may be another sketch's file."""
+    made = _sketch_like(path, options, kernel) if isinstance(kernel, Path) else _sketch_anew(path, options, kernel)
+    if made.sketch.count < SMALLEST_GROUP:
         logger.warning("A sketch of fewer than %d rows can give them away. Do not share it.", SMALLEST_GROUP)
-    return Made(sketch, read)
+    return made
 
 
-def _sketch_anew(path: Path, options: ReadOptions, kernel: Kernel, *, private: bool) -> Made:
-    public = "or --like with a sketch of public data"
-    if private and kernel.bandwidth is None:
-        raise _voids("a bandwidth taken from the data", f"Pass a --bandwidth chosen without it, {public}")
-    if private and kernel.standardises:
-        raise _voids("scaling taken from the data", f"Pass --scaling none, {public}")
-    if private and options.fills:
-        raise _voids("filling gaps with the data's own means", f"Fill them in beforehand, {public}")
+def _sketch_anew(path: Path, options: ReadOptions, kernel: Kernel) -> Made:
     data = DataSet(path, options)
     space = Space.fit([data], kernel)
-    if private and space.categories:
-        raise _voids(f"the list of categories in {listing(space.categories)}", f"Pass --ignore, {public}")
     bandwidth = kernel.bandwidth or fk.median_bandwidth(data.sample(space, kernel.seed))
-    sketch = data.sketch(space, kernel.features(space.dim, bandwidth), exact=private)
+    sketch = data.sketch(space, kernel.features(space.dim, bandwidth))
     if kernel.bandwidth is None or space.mean is not None or space.categories:
-        replace(space, fitted_to=_signature(sketch)).attach(sketch)
+        replace(space, fitted_to=signature(sketch)).attach(sketch)
     return Made(sketch, data.summary)
 
 
@@ -143,7 +111,9 @@ def _distance(a: fk.Sketch, b: fk.Sketch, space: Space | None) -> dict[str, Any]
 
 def compare_sketches(a: Path, b: Path, options: ReadOptions) -> dict[str, Any]:
     """The distance between two sketches, or between a sketch and a data set."""
-    made = [_load(path) if is_sketch(path) else _sketch_like(path, options, other) for path, other in ((a, b), (b, a))]
+    made = [
+        load_sketch(path) if is_sketch(path) else _sketch_like(path, options, other) for path, other in ((a, b), (b, a))
+    ]
     first, second = (each.sketch for each in made)
     spaces = [Space.of(first, a), Space.of(second, b)]
     way_out = "Make one of them with --like the other"
@@ -188,7 +158,7 @@ def _differing_columns(x: Tensor, y: Tensor, space: Space) -> list[dict[str, Any
     if space.numbers is None:
         return []
     names = [*space.numbers, *(name for name, values in space.categories.items() for _ in values)]
-    distances = column_distances(order_statistics(x), order_statistics(y)).tolist()
+    distances = column_distances(x, quantiles(x), y, []).tolist()
     largest: dict[str, float] = {}
     for distance, name in sorted(zip(distances, names, strict=True), key=lambda pair: -pair[0]):
         largest.setdefault(name, distance)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ import fedrf_kernels as fk
 from fedrf import storage
 from fedrf.data.checks.labels import are_measurements
 from fedrf.data.formats.blocks import Names
+from fedrf.data.formats.cells import natural
 from fedrf.data.formats.tables import TableFile
 from fedrf.data.labels import Use
 from fedrf.data.layout import Layout
@@ -32,7 +33,7 @@ IMAGE_SIZE = 32
 TESTED_ROWS = 10_000
 _HELD_NUMBERS = 1 << 23
 _LARGEST_DRAW = 1 << 28
-_METADATA_KEY = "fedrf.space"
+
 _FORMAT = storage.Format("space")
 
 logger = logging.getLogger("fedrf")
@@ -65,6 +66,10 @@ class Kernel:
         """The arguments that decide the frequencies."""
         return {"num_frequencies": self.num_frequencies, "seed": self.seed, "sampling": self.sampling}
 
+    def check_size(self, dim: int) -> None:
+        if dim * self.num_frequencies > _LARGEST_DRAW:
+            raise InputError(f"With {dim:,} columns, --num-frequencies is at most {_LARGEST_DRAW // dim:,}.")
+
     def features(self, dim: int, bandwidth: float | Tensor) -> fk.RandomFeatures:
         return fk.RandomFeatures(dim, bandwidth=bandwidth, **self.draw)
 
@@ -80,6 +85,8 @@ class Space:
         variance: Likewise.
         fitted_to: The first entries of the sketch of the data that any of this, or the bandwidth, was taken from.
     """
+
+    KEY: ClassVar[str] = "fedrf.space"  # In a sketch's metadata.
 
     numbers: list[str] | None
     categories: dict[str, list[str]]
@@ -97,16 +104,38 @@ class Space:
             3 * IMAGE_SIZE**2 if self.numbers is None else len(self.numbers) + sum(map(len, self.categories.values()))
         )
 
+    @property
+    def layout(self) -> Layout:
+        return Layout.of([], {}, IMAGE_SIZE) if self.columns is None else Layout.of(self.columns, self.categories)
+
+    def points(self, stream: Stream, moments: Moments) -> Iterator[Tensor]:
+        """Every row of a stream under ``layout``, in float64. A gap gets the space's mean, or that in ``moments``."""
+        rows_at_once = max(1, _HELD_NUMBERS // 4 // self.dim)
+        if self.columns is None:
+            for chunk in stream:
+                yield from (part.flatten(1).double() / 255 for part in chunk.x.split(rows_at_once))
+            return
+        if self.mean is not None:
+            moments = Moments(np.ones(len(self.mean)), np.array(self.mean), np.array(self.variance))
+        schema = Schema(classes=[], columns=self.columns, categories=self.categories, moments=moments)
+        width, mean = len(schema.numbers), torch.from_numpy(moments.mean)
+        # A constant column keeps its unit, so that another data set's other value still shows.
+        gain = torch.from_numpy(gains(moments, constant=1))
+        for chunk in stream:
+            numbers = chunk.x[:, :width].double()
+            numbers = numbers.where(~numbers.isnan(), mean)
+            if self.mean is not None:
+                numbers = standardised(numbers, mean, gain)
+            rows = torch.cat([numbers, chunk.x[:, width:]], 1)
+            yield from map(schema.expand, rows.split(rows_at_once))
+
     @classmethod
     def fit(cls, data: Sequence["DataSet"], kernel: Kernel) -> "Space":
         schema, notes = merge({str(each.path): each.description for each in data}, IMAGE_SIZE)
         for note in notes:
             logger.warning("%s", note)
         space = cls(schema.numbers if schema.columns else None, schema.categories)
-        if space.dim * kernel.num_frequencies > _LARGEST_DRAW:
-            raise InputError(
-                f"With {space.dim:,} columns, --num-frequencies is at most {_LARGEST_DRAW // space.dim:,}."
-            )
+        kernel.check_size(space.dim)
         variance = schema.moments.variance
         # The root mean square of the distances between rows, by their columns of numbers.
         typical = math.sqrt(2 * np.sum(variance > 0 if kernel.standardises else variance))
@@ -119,10 +148,10 @@ class Space:
     @classmethod
     def of(cls, sketch: fk.Sketch, path: Path) -> "Space | None":
         """None for a sketch that was saved from Python."""
-        if _METADATA_KEY not in sketch.metadata:
+        if Space.KEY not in sketch.metadata:
             return None
         with reading(path, "a fedrf sketch"):
-            fields = json.loads(sketch.metadata[_METADATA_KEY])
+            fields = json.loads(sketch.metadata[Space.KEY])
             version = fields.pop("format_version")
             space = cls(**_FORMAT.upgrade(fields, version, path))
             names = [*(space.columns or ()), *(value for values in space.categories.values() for value in values)]
@@ -136,7 +165,7 @@ class Space:
             return space
 
     def attach(self, sketch: fk.Sketch) -> None:
-        sketch.metadata[_METADATA_KEY] = json.dumps({"format_version": _FORMAT.version} | asdict(self))
+        sketch.metadata[Space.KEY] = json.dumps({"format_version": _FORMAT.version} | asdict(self))
 
 
 class DataSet:
@@ -164,25 +193,10 @@ class DataSet:
         """Every row, in float64. A gap is filled with the space's mean, or else with this data's own."""
         own = dict(zip(self.description.numbers, np.stack(self.description.moments).T, strict=True))
         moments = Moments(*np.array([own.get(name, np.zeros(3)) for name in space.numbers or ()]).reshape(-1, 3).T)
-        if space.mean is not None:
-            moments = Moments(np.ones(len(space.mean)), np.array(space.mean), np.array(space.variance))
-        if space.columns is None:
-            for chunk in Stream(self._reader, Layout.of([], {}, IMAGE_SIZE), "the other data", repeats=True):
-                yield from (part.flatten(1).double() / 255 for part in chunk.x.split(_HELD_NUMBERS // 4 // space.dim))
-            return
-        schema = Schema(classes=[], columns=space.columns, categories=space.categories, moments=moments)
-        width, mean = len(schema.numbers), torch.from_numpy(moments.mean)
-        # A constant column keeps its unit, so that another data set's other value still shows.
-        gain = torch.from_numpy(gains(moments, constant=1))
-        for chunk in Stream(self._reader, Layout.of(space.columns, space.categories), "the other data", repeats=True):
-            numbers = chunk.x[:, :width].double()
-            for place in np.flatnonzero(numbers.isnan().any(0).numpy() & (moments.present == 0))[:1]:
-                raise InputError(f"{self.path}, column {quote(schema.numbers[place])}: it is empty. Pass --ignore.")
-            numbers = numbers.where(~numbers.isnan(), mean)
-            if space.mean is not None:
-                numbers = standardised(numbers, mean, gain)
-            rows = torch.cat([numbers, chunk.x[:, width:]], 1)
-            yield from map(schema.expand, rows.split(max(1, _HELD_NUMBERS // 4 // space.dim)))
+        if space.mean is None:
+            for name in sorted(set(self.description.empty) & set(space.numbers or ()), key=natural)[:1]:
+                raise InputError(f"{self.path}, column {quote(name)}: it is empty. Pass --ignore.")
+        return space.points(Stream(self._reader, space.layout, "the other data", repeats=True), moments)
 
     def sample(self, space: Space, seed: int) -> Tensor:
         """All the points, or a random choice of them if they are many."""
@@ -195,11 +209,11 @@ class DataSet:
             start += len(points)
         return torch.cat(parts)
 
-    def sketch(self, space: Space, features: fk.RandomFeatures, *, exact: bool = False) -> fk.Sketch:
+    def sketch(self, space: Space, features: fk.RandomFeatures) -> fk.Sketch:
         sketch = fk.Sketch(features)
         # The fused kernel takes float32, whose rounding matters only far from the origin.
         near = 1000 / float(features.scale.max())
         for points in self.points(space):
-            sketch.update(points if exact or points.abs().max() > near else points.float())
+            sketch.update(points if points.abs().max() > near else points.float())
         space.attach(sketch)
         return sketch

@@ -36,12 +36,13 @@ def places_in(classes: Sequence[str], own: Sequence[str]) -> list[int]:
 
 
 def merge_classes(
-    by_site: Mapping[str, Collection[str]], task: str, outputs: int | None
+    by_site: Mapping[str, Collection[str]], task: str, outputs: int | None, *, is_private: bool = False
 ) -> tuple[list[str], list[str]]:
     """The classes of all sources, in order, and warnings.
 
     Args:
         outputs: If classes are the numbers of a model's outputs, how many the user wants, or 0 for as many as occur.
+        is_private: Whether privacy noise may have chosen the names. What it can cause is then no ground for refusal.
     """
     every = set().union(*by_site.values())
     # True and 1 are one class, unless one file of an earlier release has kept them apart.
@@ -52,14 +53,19 @@ def merge_classes(
     classes = sorted(set().union(*sets.values()), key=natural)
     if task == "regression":
         return classes, []
-    notes = _spelling_notes(sets) + (_numbering_notes(sets) if task == "classification" else [])
+    try:
+        notes = _spelling_notes(sets) + (_numbering_notes(sets) if task == "classification" else [])
+    except InputError as error:
+        if not is_private:
+            raise
+        notes = [f"{error} They are taken as different."]
     if outputs is not None and task == "classification":
         if 0 < outputs <= int(classes[-1]):
             raise InputError(f"The sources have the label {classes[-1]}, but num_classes is {outputs}.")
         classes = [str(number) for number in range(outputs or int(classes[-1]) + 1)]
     elif len(classes) > MAX_CLASSES:
         raise InputError(f"The sources have {len(classes):,} classes, and the limit is {MAX_CLASSES:,}.")
-    if len(classes) == 1 and task == "classification":
+    if len(classes) == 1 and task == "classification" and not is_private:
         raise InputError(f"The sources have only the class {listing(classes)}. Training needs two classes or more.")
     return classes, gather(notes)
 

@@ -230,8 +230,23 @@ def _files_in(folder: Path, visited: set[str]) -> Iterator[Path]:
             yield from _files_in(entry, visited)
 
 
-def find_files(path: Path, format: str = "") -> tuple[list[Path], list[str]]:
-    """One client's shards or image files, in order, and warnings about what was left out."""
+def _holds_images(path: Path, holds: str, images: list[Path], shards: list[Path]) -> bool:
+    """What the other side ``holds`` decides, and no count of files. Arrays and tables may hold images too."""
+    if holds == "columns" or not (images and shards):
+        return holds != "columns" and bool(images)
+    if holds != "images":
+        raise InputError(
+            f"{path} has both images and {listing(file.name for file in shards)}, and a private file may not choose "
+            "between them by their number. Move one kind away."
+        )
+    return True
+
+
+def find_files(path: Path, format: str = "", holds: str | None = None) -> tuple[list[Path], list[str]]:
+    """One client's shards or image files, in order, and warnings about what was left out.
+
+    With ``holds``, that of ``PublicOptions``, no file is looked into.
+    """
     _require(path)
     if not path.is_dir():
         if not (format_of(path, format) or is_image(path)):
@@ -239,9 +254,12 @@ def find_files(path: Path, format: str = "") -> tuple[list[Path], list[str]]:
         return [path], []
     files = list(_files_in(path, set()))
     images = list(filter(is_image, files))
-    shards = [file for file in files if format_of(file, format) and not _was_written_by_us(file)]
+    shards = [file for file in files if format_of(file, format)]
+    if holds is None:
+        shards = [file for file in shards if not _was_written_by_us(file)]
     shards = _data_among(shards, 0 if images else 1, format)
-    chosen = images if len(images) > len(shards) else shards
+    takes_images = len(images) > len(shards) if holds is None else _holds_images(path, holds, images, shards)
+    chosen = images if takes_images else shards
     notes = _skipped(sorted(set(files) - set(chosen)), path, "If those are data too, save them as the others are.")
     if not chosen:
         raise InputError(f"{path} holds no data. " + "".join(notes))

@@ -14,7 +14,7 @@ from torchvision.transforms.v2 import functional
 
 from fedrf.data.formats.arrays import white_for
 from fedrf.data.formats.blocks import Block, DataFile, Names, Numbers, Selection
-from fedrf.data.options import BLOCK_BYTES, MAX_PIXELS
+from fedrf.data.options import BLOCK_BYTES, MAX_PIXELS, PublicOptions, ReadOptions
 from fedrf.errors import InputError, reading
 
 _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
@@ -28,7 +28,7 @@ def _fit(images: torch.Tensor, size: int) -> np.ndarray:
     return functional.resize(square, [size, size], antialias=True).numpy()
 
 
-def fit_arrays(images: np.ndarray, white: int, size: int) -> np.ndarray:
+def fit_arrays(images: np.ndarray, white: float, size: int) -> np.ndarray:
     """Grey, RGB or RGBA arrays, with channels first or last, as uint8 ``(n, 3, size, size)``."""
     pixels = torch.from_numpy(images.astype(np.float32)) * (255 / white)
     if pixels.ndim == 3:
@@ -84,7 +84,7 @@ def _white_of(sources: Sequence[Path | bytes], where: Callable[[int], str]) -> i
     return white_for(brightest)
 
 
-def _with_8_bits(pixels: np.ndarray, white: int) -> Image.Image:
+def _with_8_bits(pixels: np.ndarray, white: float) -> Image.Image:
     """Alpha always spans all 16 bits."""
     whites = np.where(np.arange(pixels.shape[2]) < _colours(pixels), white, 65535)
     scaled = (pixels.astype(np.float32) * (255 / whites).astype(np.float32)).round().clip(0, 255).astype(np.uint8)
@@ -96,7 +96,25 @@ def read_images(files: Sequence[Path | bytes], size: int, where: Callable[[int],
     return np.stack([read_image(file, size, white, where(row)) for row, file in enumerate(files)])
 
 
-def read_image(source: Path | bytes, size: int, white: Callable[[], int] | None = None, name: str = "") -> np.ndarray:
+def read_each_alone(
+    files: Sequence[Path | bytes], size: int, options: PublicOptions, owner: DataFile, where: Callable[[int], str]
+) -> np.ndarray:
+    """With a white that no pixel decides. A file that cannot be read is black, and its ``owner`` takes note."""
+
+    def white() -> float:
+        owner.remarks = [f"white of 16 bits taken as {options.white or 65535:g}"]
+        return options.white or 65535
+
+    images = np.zeros((len(files), 3, size, size), dtype=np.uint8)
+    for row, file in enumerate(files):
+        try:
+            images[row] = read_image(file, size, white, where(row))
+        except InputError:
+            owner.note_unreadable(where(row))
+    return images
+
+
+def read_image(source: Path | bytes, size: int, white: Callable[[], float] | None = None, name: str = "") -> np.ndarray:
     """One file as uint8 ``(3, size, size)``. ``white`` is asked only for one of 16 bits."""
     name = name or str(source)
     with _opened(source, name) as file:
@@ -123,26 +141,46 @@ def _classes(paths: list[tuple[str, ...]]) -> list[str]:
     return [folder[0] if folder else "" for folder in folders]
 
 
+def _public_class(path: tuple[str, ...], options: PublicOptions) -> str:
+    """One image's class: its folder at the given level, or the first that is a public class, or that is no split."""
+    folders = path[:-1]
+    if options.class_level:
+        return folders[options.class_level - 1] if options.class_level <= len(folders) else ""
+    named = (folder for folder in folders if folder in options.classes)
+    return next(named, None) or next((folder for folder in folders if folder.lower() not in _SPLITS), "")
+
+
 class ImageFiles(DataFile):
     """Image files, each with its name in the output and its class or ""."""
 
     path: Path
 
     def __init__(
-        self, path: Path, files: list[Path], names: list[str], classes: list[str], label: str = "label"
+        self,
+        path: Path,
+        files: list[Path],
+        names: list[str],
+        classes: list[str],
+        label: str = "label",
+        options: ReadOptions | None = None,
     ) -> None:
         self.path, self.image_paths, self._names, self._classes = path, files, names, np.array(classes)
         self.columns, self.ignored = None, set()
-        self.label = label if any(classes) else ""
+        self._public = options if isinstance(options, PublicOptions) else None
+        self.label = label if self._public or any(classes) else ""
         self._in_folders = label == "folder"
         if self._in_folders:
             self.gap_advice = "It is in no class's folder: move it into one"
 
     @classmethod
-    def in_folder(cls, path: Path, files: list[Path]) -> "ImageFiles":
+    def in_folder(cls, path: Path, files: list[Path], options: ReadOptions) -> "ImageFiles":
         """``path`` may also be the one file."""
         names = [file.relative_to(path if path.is_dir() else path.parent) for file in files]
-        return cls(path, files, [name.as_posix() for name in names], _classes([name.parts for name in names]), "folder")
+        if isinstance(options, PublicOptions):
+            classes = [_public_class(name.parts, options) for name in names]
+        else:
+            classes = _classes([name.parts for name in names])
+        return cls(path, files, [name.as_posix() for name in names], classes, "folder", options)
 
     def missing_labels(self, wanted: str) -> str:
         return "its images are not in one folder per class." if self._in_folders else "its lines have none."
@@ -158,7 +196,10 @@ class ImageFiles(DataFile):
         for start in range(0, len(self.image_paths), rows):
             part = slice(start, start + rows)
             files = self.image_paths[part]
-            if selection.decode:
+            where = list(map(str, files)).__getitem__
+            if selection.decode and self._public:
+                images = read_each_alone(files, selection.image_size, self._public, self, where)
+            elif selection.decode:
                 images = np.stack([read_image(file, selection.image_size, lambda: self._white) for file in files])
             else:
                 images = np.empty((len(files), 0))
@@ -167,4 +208,4 @@ class ImageFiles(DataFile):
                 labels = Numbers.of([self.label], self._classes[part])
             elif self.label and selection.task:
                 labels = Names.of(self._classes[part], verbatim=selection.task == "multilabel")
-            yield Block(images, [], labels, self._names[part], list(map(str, files)).__getitem__)
+            yield Block(images, [], labels, self._names[part], where)

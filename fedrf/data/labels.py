@@ -16,11 +16,11 @@ from fedrf.data.checks.columns import Spellings
 from fedrf.data.checks.labels import NumberChecks, judge_classes, judge_single_labels, way_out_of_code
 from fedrf.data.formats.blocks import DataFile, Names, Numbers, refuse_cell
 from fedrf.data.formats.cells import class_key, class_name, is_missing, mostly_numbers, parse_numbers, value_name
-from fedrf.data.options import MAX_CLASSES, ReadOptions
+from fedrf.data.options import MAX_CLASSES, PublicOptions, ReadOptions
 from fedrf.errors import InputError, listing, quote
 
 NO_CLASS = -1
-_GAPS = ("", "nan", "?", "n/a", "#n/a")  # Other words for a gap, such as NA, may be classes.
+GAPS = ("", "nan", "?", "n/a", "#n/a")  # Other words for a gap, such as NA, may be classes.
 # How Python, NumPy, pandas, R, JSON and SQL print a list.
 _LIST = re.compile(r"(?:(?:array|tensor|frozenset)\()?[\[{](.*)[\]}](?:, dtype=[^)]*)?\)?", re.DOTALL)
 _TUPLE = re.compile(r"""(?:c|set)?\((|['"].*|[-\d., ]+)\)""", re.DOTALL)
@@ -78,6 +78,7 @@ class Labels:
         self._places = {class_key(name): place for place, name in enumerate(classes)}
         self._places |= {name: place for place, name in enumerate(classes)}
         self._codes_for_gaps = set(map(class_key, options.unlabelled))
+        self._is_public = isinstance(options, PublicOptions)
         self._allows_gaps = options.fills or use is not Use.TRAIN
         self._spellings = Spellings(of_classes=True)
         self._are_numbers: bool | None = mostly_numbers(classes)
@@ -87,7 +88,7 @@ class Labels:
         if shard.label_columns and self._task != "multilabel":
             raise InputError(f"{shard.path}: --label names several columns, which needs --task multilabel.")
         self._shard = shard
-        self._names_of_codes = shard.names_of_codes(shard.label, self._given)
+        self._names_of_codes = shard.names_of_codes(shard.label, self._given, each_alone=self._is_public)
         self._spellings.next_file()
 
     def watch(self, labels: Names | Numbers) -> None:
@@ -157,7 +158,7 @@ class Labels:
 
     def _is_gap(self, name: str) -> bool:
         """Among numbers, NA is a gap. Among words, it may be North America."""
-        return name.lower() in _GAPS or (self._are_numbers is True and is_missing(name))
+        return name.lower() in GAPS or (self._are_numbers is True and is_missing(name))
 
     def _values(self, labels: Numbers, where: Where) -> np.ndarray:
         """With NaN for a gap, and for a code that the user has named as one."""
@@ -173,6 +174,9 @@ class Labels:
                 cell = labels.cells[place][row].as_py() if place in labels.cells else None
                 if class_key(cell or "") not in self._codes_for_gaps:
                     self._refuse_gap(where(row), labels.names[place], (cell or "").strip())
+        return self._without_codes(values)
+
+    def _without_codes(self, values: np.ndarray) -> np.ndarray:
         for code in parse_numbers(pa.array(self._codes_for_gaps, pa.string()), "point"):
             values[np.isclose(values, code, rtol=1e-7, atol=0)] = np.nan  # The file may have it as float32.
         return values
@@ -207,7 +211,7 @@ class Labels:
                 continue
             try:
                 own = sorted(set(map(self._place, self._listed(cell))))
-            except _Unclear as problem:
+            except UnclearList as problem:
                 raise InputError(f"{where(labels.first(cell))}: the label {quote(cell)} {problem}.") from None
             places.append(own)
             self.counts.update({self.names[place]: count for place in own})
@@ -218,16 +222,16 @@ class Labels:
         return table[labels.codes]
 
     def _listed(self, cell: str) -> list[str]:
-        if cell.strip().lower() in (*_GAPS, "<na>"):
+        if cell.strip().lower() in (*GAPS, "<na>"):
             return []
         if re.fullmatch(r"\d+\.\d*[1-9]\d*", cell.strip()):  # A spreadsheet takes 1,2 for a number.
-            raise _Unclear("is a fraction. Part numbered labels by ; or |, and end a lone code with one")
+            raise UnclearList("is a fraction. Part numbered labels by ; or |, and end a lone code with one")
         items = items_of(cell)
         keys = [class_key(item) for item in items]
         if set(keys) <= {"0", "1"} and len(set(keys)) < len(keys):
             # No list of names repeats one, so this has a 0 or 1 for each label.
             if len(keys) == 2:
-                raise _Unclear("has a 0 or 1 for each of two labels. Give each a column, and name those in --label")
+                raise UnclearList("has a 0 or 1 for each of two labels. Give each a column, and name those in --label")
             items = [str(place) for place, key in enumerate(keys) if key == "1"]
         return [name for item in items if (name := self._names_of_codes.get(item, item))]
 
@@ -237,10 +241,11 @@ class Labels:
             self._settle_early_gaps(verdicts)
         labelled = self._rows - self.unlabelled
         if trains and not (labelled and (self._task == "regression" or self.counts)):
-            raise InputError(f"{self._path} is a source, and needs labels, but {quote(label)} is empty.")
+            verdicts.refuse(f"{self._path} is a source, and needs labels, but {quote(label)} is empty.")
         if self.unlabelled and labelled:
             outcome = "left out" if trains else "the score leaves out"
-            verdicts.warn(f"{self._path}: {outcome} {self.unlabelled:,} rows with no label.")
+            lack = "no usable label" if self._is_public else "no label"
+            verdicts.warn(f"{self._path}: {outcome} {self.unlabelled:,} rows with {lack}.")
         verdicts.warn(*self._spellings.notes(self._path, label))
         if self._task == "regression":
             self.numbers.judge(verdicts, self._path, label)
@@ -263,5 +268,5 @@ class Labels:
             self.unlabelled += sum(self.counts.pop(name) for name in gaps)
 
 
-class _Unclear(Exception):
+class UnclearList(Exception):
     """A cell that may list its labels in either of two ways. Finding its row is slow, so that is left till now."""

@@ -10,7 +10,7 @@ from fedrf.data.formats import format_of, is_image, open_file
 from fedrf.data.formats.blocks import DataFile, are_sparse
 from fedrf.data.formats.cells import natural
 from fedrf.data.lakes import partition_of
-from fedrf.data.options import ReadOptions
+from fedrf.data.options import PublicOptions, ReadOptions
 from fedrf.errors import listing, quote
 
 
@@ -29,6 +29,10 @@ class Shards:
 
     def __iter__(self) -> Iterator[DataFile]:
         yield self.first
+
+    def under(self, options: ReadOptions) -> "Shards":
+        """The same data, read with other options."""
+        return Shards(self.first, options)
 
     @property
     def columns(self) -> list[str] | None:
@@ -54,15 +58,19 @@ class Reader(Shards):
 
     def __init__(self, path: Path, options: ReadOptions, *, series: bool = False) -> None:
         self.path, self.options, self._series = path, options, series
-        self.files, self.notes = find_files(path, options.format)
+        holds = options.holds if isinstance(options, PublicOptions) else None
+        self.files, self.notes = find_files(path, options.format, holds)
         self._holds_images = is_image(self.files[0])
+
+    def under(self, options: ReadOptions) -> "Reader":
+        return self if options == self.options else Reader(self.path, options, series=self._series)
 
     @cached_property
     def first(self) -> DataFile:  # type: ignore[override]
         if self._holds_images:
             from fedrf.data.images import ImageFiles  # torchvision takes seconds to import.
 
-            return ImageFiles.in_folder(self.path, self.files)
+            return ImageFiles.in_folder(self.path, self.files, self.options)
         return self._open(self.files[0])
 
     def _open(self, file: Path) -> DataFile:

@@ -2,6 +2,9 @@
 
 How a row is read follows from that row, the ``ReadOptions`` and the schema. The checks only watch. What is guessed
 from other rows is settled before the stream, by the file's reader or the survey: docs/development.md lists it.
+
+Under ``PublicOptions`` nothing is guessed from other rows and no row is refused: a cell that is no number is a gap, a
+label of no use is no label, and every verdict is a warning.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -22,6 +25,8 @@ from fedrf.data.formats.blocks import Block, DataFile, Names, Numbers, Selection
 from fedrf.data.formats.cells import natural
 from fedrf.data.formats.tables import TableFile
 from fedrf.data.labels import Labels, Use
+from fedrf.data.options import PublicOptions
+from fedrf.data.public_labels import PublicLabels
 from fedrf.data.reader import Shards
 from fedrf.data.schema import Schema
 from fedrf.errors import InputError, gather, listing, quote
@@ -75,11 +80,14 @@ class Stream:
         self._owner, self._task, self._repeats = owner, task, repeats
         self._pads = shards.options.fills if pads is None else pads
         self._selection = schema.selection(id)._replace(task="" if use is Use.NONE else task)
-        self._gaps = Gaps(fills=shards.options.fills)
-        self._verdicts = Verdicts(strict=strict)
+        self._is_public = isinstance(shards.options, PublicOptions)
+        self.gaps = Gaps(fills=shards.options.fills, refuses=not self._is_public)
+        self._verdicts = Verdicts(strict=strict and not self._is_public)
         self._lacking: set[str] = set()
         self.columns = ColumnChecks(shards.path, schema.numbers, schema.categories)
-        self.labels = Labels(shards.path, shards.options, task, use, schema.classes)
+        self.labels = (PublicLabels if self._is_public else Labels)(
+            shards.path, shards.options, task, use, schema.classes
+        )
         self.rows = 0
 
     @property
@@ -115,12 +123,25 @@ class Stream:
                 yield shard, block, self._parts(block, footer)
             if footer:
                 footer.judge(self._verdicts, labels_matter=self.use is Use.TRAIN or self._task == "regression")
+            if self._is_public:
+                self._tell_of_faults(shard)
+        if not self.rows and self._is_public:
+            self._verdicts.warn(f"{self.shards.path} has no rows.")
+            return
         if not self.rows:
             raise InputError(f"{self.shards.path} has no rows.")
         if not self._repeats:
             self._judge_columns()
         if has_labels:
             self.labels.judge(self._verdicts)
+
+    def _tell_of_faults(self, shard: DataFile) -> None:
+        self._verdicts.warn(*shard.notes)
+        if shard.unreadable:
+            self._verdicts.warn(
+                f"{self.shards.path}: {len(shard.unreadable):,} of its rows cannot be read, and count as empty. "
+                f"The first is {next(iter(shard.unreadable))}."
+            )
 
     def _enter(self, shard: DataFile) -> None:
         """See that a file has what is to be read, and name what it has besides."""
@@ -156,12 +177,13 @@ class Stream:
         lacking = self._lacking_columns(shard)
         numbers = [name for name in selection.numbers if name not in lacking]
         texts = [name for name in selection.texts if name not in lacking]
-        meanings = [shard.names_of_codes(name, self.schema.categories[name]) for name in texts]
+        known = self.schema.categories
+        meanings = [shard.names_of_codes(name, known[name], each_alone=self._is_public) for name in texts]
         for block in shard.blocks(selection._replace(numbers=numbers, texts=texts)):
             if self.schema.columns:
                 named = [each.renamed(new) if new else each for each, new in zip(block.texts, meanings, strict=True)]
-                values = self._gaps.checked(Numbers(numbers, block.values, block.cells), block.where, shard.gap_advice)
-                self._gaps.check_texts(texts, named, block.where, shard.gap_advice)
+                values = self.gaps.checked(Numbers(numbers, block.values, block.cells), block.where, shard.gap_advice)
+                self.gaps.check_texts(texts, named, block.where, shard.gap_advice)
                 block = block._replace(values=values, texts=named)
             yield _padded(block, selection, lacking) if lacking else block
 
@@ -199,7 +221,7 @@ class Stream:
         if self._lacking:
             lacking = listing(sorted(self._lacking, key=natural))
             verdicts.warn(f"{path} lacks the column {lacking}, so its rows count as gaps there.")
-        self.columns.judge_gaps(verdicts, self._gaps.words, self._lacking)
+        self.columns.judge_gaps(verdicts, self.gaps.words, self._lacking)
         self.columns.judge_texts(verdicts)
         self._judge_by_schema()
         unlabelled = self._selection._replace(task="", id="")

@@ -15,10 +15,10 @@ from torch import Tensor
 
 from fedrf.config import SMALLEST_GROUP
 from fedrf.errors import InputError, gather, quote
-from fedrf.once.packing import NOISE_DEVIATIONS
+from fedrf.once.noisy_sums import NoisySums
 from fedrf.once.summary import Summary
 from fedrf.once.table_sums import TableSums
-from fedrf.once.vector_sums import SIDE_WEIGHT, VectorSums
+from fedrf.once.vector_sums import VectorSums
 
 _NEAR = 0.4  # Two summaries of one size come this near if they share 60% of their rows.
 _CHANCE = 1e-6
@@ -44,15 +44,14 @@ def check_duplicates(summaries: Mapping[str, Summary], sums: Mapping[str, Any], 
     groups = _groups_of(exact, task) if len(exact) > 1 else {}
     notes = []
     for (first, a), (second, b) in combinations(summaries.items(), 2):
-        if a.classes == b.classes and a.rows == b.rows and a.noise == b.noise and sums[first].resembles(sums[second]):
+        is_alike = a.classes == b.classes and a.rows == b.rows and not a.noise and not b.noise
+        if (a.digest == b.digest and a.classes == b.classes) or (is_alike and sums[first].resembles(sums[second])):
             raise InputError(f"{second} is a duplicate of {first}: they sum the same rows. Leave one out.")
         overlap = first in groups and second in groups and _share_rows(groups[first], groups[second])
-        doubt = NOISE_DEVIATIONS / SIDE_WEIGHT * ((a.noise + b.noise) * len(a.classes)) ** 0.5
         same_name = (a.name, a.shard_of) == (b.name, b.shard_of)
-        if same_name and (overlap or (doubt and abs(a.rows - b.rows) <= doubt)):
+        if same_name and (overlap or _differ_by_noise_alone(sums[first], sums[second], task)):
             raise InputError(
-                f"{second} seems to be a duplicate of {first}: both are of {quote(a.name)}, with "
-                f"{'mostly the same' if overlap else 'about as many'} rows. "
+                f"{second} seems to be a duplicate of {first}: both are of {quote(a.name)}, with mostly the same rows. "
                 "Leave one out, or have one source pass another --name."
             )
         is_part_beside_whole = bool(a.shard_of) != bool(b.shard_of) and (a.shard_of or a.name) == (b.shard_of or b.name)
@@ -64,6 +63,20 @@ def check_duplicates(summaries: Mapping[str, Summary], sums: Mapping[str, Any], 
                 "If one replaces the other, leave that out."
             )
     return gather(notes)
+
+
+def _differ_by_noise_alone(a: Any, b: Any, task: str) -> bool:
+    """Whether two private tables' sums lie far nearer than those of two samples could, whatever the noise drew."""
+    if not (isinstance(a, NoisySums) and isinstance(b, NoisySums)) or a.zz is None or b.zz is None:
+        return False
+    if task == "classification":
+        apart, noise = (a.zy - b.zy).square().sum(), len(a.z) * (a.z_noise + b.z_noise)
+        scatter = a.zz.trace() - (a.zy.square().sum(0) / a.counts.clamp(min=1)).sum()
+    else:
+        apart, noise = (a.z - b.z).square().sum(), len(a.z) * (a.z_noise + b.z_noise)
+        scatter = a.zz.trace() - a.z.square().sum() / a.rows
+    by_chance = 2 * float(scatter)
+    return len(a.z) >= SMALLEST_GROUP and by_chance > 3 * noise and float(apart) < noise + by_chance / 5
 
 
 def _share_rows(a: _Groups, b: _Groups) -> bool:

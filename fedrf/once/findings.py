@@ -44,12 +44,6 @@ class Source(NamedTuple):
         return Source(self.sums.merge(other.sums), losses, self.privacy + other.privacy, moments)
 
 
-def weakest_promise(promises: list[dict[str, float] | None]) -> dict[str, float] | None:
-    """Shards share no row, so a source has the weakest of their guarantees."""
-    kept = [promise for promise in promises if promise]
-    return {key: max(each[key] for each in kept) for key in ("epsilon", "delta")} if kept == promises else None
-
-
 def _largest_exact(sources: Mapping[str, Source]) -> dict[str, Source]:
     """Privacy noise would swamp these checks."""
     names = [name for name, source in sources.items() if not source.sums.noise]
@@ -91,9 +85,10 @@ def _category_shares(
     keys = [(column, code) for column, names in categories.items() for code in range(len(names))]
     counts = category_counts(invitation.layout, target.rows.numpy())
     own = np.array([counts.get(key, 0) for key in keys]) / len(target.rows)
-    shares = {name: features.category_shares(each.sums.x).numpy() for name, each in sources.items()}
+    exact = {name: each for name, each in sources.items() if not each.sums.noise}
+    shares = {name: features.category_shares(each.sums.x).numpy() for name, each in exact.items()}
     unseen = defaultdict(list)
-    if not any(each.sums.noise for each in sources.values()):
+    if len(exact) == len(sources):
         for place in np.flatnonzero((own > 0) & ~np.any(list(shares.values()), axis=0)):
             column, code = keys[place]
             unseen[column].append(categories[column][code])

@@ -46,6 +46,7 @@ class Fit(NamedTuple):
         penalties: By name.
         weights: Each source's share in the model.
         step: How far it adapted, from 0 to 1.
+        kept: The share of what the sources know that their privacy noise has left, from 0 to 1.
     """
 
     model: Linear
@@ -53,6 +54,7 @@ class Fit(NamedTuple):
     penalties: dict[str, float]
     weights: Tensor
     step: float
+    kept: float = 1.0
 
 
 def rows_for(outputs: int, most: int) -> int:

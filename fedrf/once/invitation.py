@@ -31,7 +31,7 @@ from fedrf.once.features import (
     knots_per_column,
 )
 
-# Version 2 pins the weights of a backbone.
+# Version 2 pins the weights of a backbone. If it is from ranges, the names of its columns come from no row.
 FORMAT = storage.Format("invitation", (lambda state: state | {"weights": ""},))
 EVERY_COLUMN = "*"
 _SETTINGS = ("task", "seed", "num_frequencies", "backbone")

@@ -1,8 +1,12 @@
-"""Tables: ridge regression from the sources' sums, for numbers, classes and labels alike."""
+"""Tables: ridge regression from the sources' sums, for numbers, classes and labels alike.
+
+Sums with noise come here only from private summaries of version 1. ``with_noise`` fits all others.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial, reduce
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -62,6 +66,29 @@ def held_out_losses(parts: Sequence[TableSums], features: TableFeatures) -> Tens
     return _mean_error(parts, candidates).view(*CANDIDATES, -1)
 
 
+class _Choice(NamedTuple):
+    """``excess`` is how much worse the model does on a source that it has not seen than on one that it has."""
+
+    model: Linear
+    penalty: float
+    wave_factor: float
+    excess: Tensor
+
+
+def _choose(sources: Sequence[TableSums], total: TableSums, losses: Tensor | None, features: TableFeatures) -> _Choice:
+    if losses is None:
+        losses = _generalised_losses(total, features)
+    overall = losses.sum(2)
+    chances = nearly_best(overall, 2 * float(overall.min().abs()) / total.rows**0.5)
+    penalty = float((chances.sum(1) @ PENALTIES.log()).exp())
+    wave_factor = float((chances.sum(0) @ WAVE_FACTORS.log()).exp())
+    model = _ridge(total, features, penalty, wave_factor)
+    excess = (torch.tensordot(chances, losses, 2) - _mean_error(sources, lambda _: [model])[0]).clamp(min=0)
+    if total.noise:  # The privacy noise of small sources would swamp that estimate.
+        excess.zero_()
+    return _Choice(model, penalty, wave_factor, excess)
+
+
 def fit(
     sources: Sequence[TableSums],
     losses: Tensor | None,
@@ -73,17 +100,8 @@ def fit(
 ) -> Fit:
     """The model for a target with these rows. ``losses`` is None for a lone private source, which sends no folds."""
     total = _pooled(sources, features)
-    if losses is None:
-        losses = _generalised_losses(total, features)
-    overall = losses.sum(2)
-    chances = nearly_best(overall, 2 * float(overall.min().abs()) / total.rows**0.5)
-    penalty = float((chances.sum(1) @ PENALTIES.log()).exp())
-    wave_factor = float((chances.sum(0) @ WAVE_FACTORS.log()).exp())
-    plain = adapted = _ridge(total, features, penalty, wave_factor)
-    # How much worse the model does on a source that it has not seen than on one that it has.
-    excess = (torch.tensordot(chances, losses, 2) - _mean_error(sources, lambda _: [plain])[0]).clamp(min=0)
-    if total.noise:  # The privacy noise of small sources would swamp that estimate.
-        excess.zero_()
+    plain, penalty, wave_factor, excess = _choose(sources, total, losses, features)
+    adapted = plain
 
     most = rows_for(2 * len(total.y), _CALIBRATION_ROWS) if task == "classification" else _CALIBRATION_ROWS
     x, step = _features_of(rows[:most], features, total), 0.0
@@ -111,6 +129,30 @@ def fit(
     shares = torch.tensor([source.rows / total.rows for source in sources])
     penalties = {"ridge": penalty} | ({} if total.noise else {"ridge_of_fourier_features": penalty * wave_factor})
     return Fit(model, changed, penalties, shares, step)
+
+
+def pull_towards(
+    other: Linear, sources: Sequence[TableSums], losses: Tensor | None, features: TableFeatures, *, each_label: bool
+) -> Tensor:
+    """The share α of an ``other`` model, which has not seen these sources, in the best mixture with their own.
+
+    With errors E of their own and E′ of the other, and a mean squared difference D between the two, the mixture has
+
+        (1 − α) E + α E′ − α (1 − α) D,    which is least at    α = ½ + (E − E′) / 2D.
+
+    E lies between the errors on sources that were seen and left out, since leaving one out makes them fewer.
+    """
+    total = _pooled(sources, features)
+    choice = _choose(sources, total, losses, features)
+    error, other_error = _mean_error(sources, lambda _: [choice.model, other])
+    difference = Linear(choice.model.weights - other.weights, choice.model.bias - other.bias)
+    unlabelled = [replace(each, y=0 * each.y, xy=0 * each.xy, yy=0 * each.yy) for each in sources]
+    distance = _mean_error(unlabelled, lambda _: [difference])[0]
+    folds = len(sources) if len(sources) > 1 else 3
+    gap = error + choice.excess * (2 * folds - 2) / (2 * folds - 1) - other_error
+    if not each_label:
+        gap, distance = gap.sum().expand_as(gap), distance.sum()
+    return (0.5 + gap / (2 * distance).clamp(min=1e-300)).clamp(0, 1)
 
 
 def _features_of(rows: Tensor, features: TableFeatures, sums: TableSums) -> Tensor:

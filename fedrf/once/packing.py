@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 TOLERANCE = 0.02  # Rounding moves a sum by less than this share of its bound.
-NOISE_DEVIATIONS = 8  # Privacy noise goes no further.
+NOISE_DEVIATIONS = 40  # The chance that privacy noise goes further is below the least float64, so none is refused.
 
 
 def pack_rows(matrix: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -1,24 +1,25 @@
-"""A differentially private summary: sums of bounded rows, with OpenDP's noise on every number.
+"""What a private summary releases, and what each release spends. docs/privacy.md has the argument.
 
-Two data sets are neighbours if one has a row more, so the counts are private too. docs/privacy.md has the argument.
+Two data sets are neighbours if one has a row more, so the counts are private too. There are up to three releases: the
+names of the classes, a count of the rows, and the sums. Their ε and δ add up to those of the file.
 """
 
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from importlib.util import find_spec
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fedrf.config import SMALLEST_GROUP
 from fedrf.errors import InputError
-from fedrf.once.features import TableFeatures
-from fedrf.once.table_sums import TableSums
-from fedrf.once.vector_sums import SIDE_WEIGHT, VectorSums
-from fedrf_kernels._statistics.privacy import add_gaussian_noise
+from fedrf.once.basis import Basis
+from fedrf_kernels._statistics.privacy import add_gaussian_noise, noisy_count, opendp
 
 NAMING_SHARE = 0.2  # Of ε, to choose the class names that may be told, unless they are public. That takes half of δ.
+COUNTING_SHARE = 0.02  # Of ε, for the count that decides whether a table's Gram matrix is worth its share.
+_GRAM_SHARE = 0.5  # Of the squared sensitivity, if it is.
+_ROWS_PER_DEVIATION = 6  # It is if there are this many rows for each standard deviation of its noise.
 _ROUNDING = 1.001  # The sensitivity has this much room for the rounding of sums.
 
 
@@ -32,82 +33,111 @@ class Budget:
     label_range: tuple[float, float] | None = None
 
     def __post_init__(self) -> None:
-        if find_spec("opendp") is None:
-            raise ImportError("A private summary needs OpenDP: pip install 'fedrf[privacy]'.")
+        opendp()
         if not (0 < self.epsilon <= 100 and 0 < self.delta < 1):
             raise InputError("A private summary needs both --epsilon, above 0 and up to 100, and --delta, below 1.")
-        if self.label_range and not -math.inf < self.label_range[0] < self.label_range[1] < math.inf:
+        if self.label_range and not -1e38 < self.label_range[0] < self.label_range[1] < 1e38:
             raise InputError("--label-range takes the least and then the greatest value.")
 
 
 def nameable_classes(counts: Mapping[str, int], budget: Budget) -> Budget:
     """The budget that is left, with the classes whose noisy counts show that no single row brought them in."""
-    import opendp.prelude as dp
+    dp = opendp()
+    epsilon = NAMING_SHARE * budget.epsilon
+    scale = _ROUNDING / epsilon
 
-    dp.enable_features("contrib")
-    epsilon, delta = NAMING_SHARE * budget.epsilon, budget.delta / 2
+    def delta_at(threshold: int) -> float:
+        """The chance that a class of one row is named: its discrete Laplace noise reaches threshold − 1.
+
+        OpenDP's own figure leaves out the mass at the threshold, and is e^ε times too small (opendp/opendp#2922).
+        """
+        return math.exp(-(threshold - 1) / scale) / (1 + math.exp(-1 / scale))
+
+    threshold = 1 + math.ceil(scale * math.log(2 / budget.delta))
     space = (
         dp.map_domain(dp.atom_domain(T=str), dp.atom_domain(T="i64")),
         dp.l01inf_distance(dp.absolute_distance("i64")),
     )
-    threshold = 2 + math.ceil(math.log(1 / delta) / epsilon)
-    choose = dp.m.make_laplace_threshold(*space, scale=_ROUNDING / epsilon, threshold=threshold)
-    spent_epsilon, spent_delta = choose.map((1, 1, 1))
-    if not (classes := tuple(sorted(choose(dict(counts))))):
+    choose = dp.m.make_laplace_threshold(*space, scale=scale, threshold=threshold)
+    # Numbers stand in for the names, since a name may hold what cannot pass to OpenDP, such as a zero byte.
+    names = list(counts)
+    chosen = choose({str(place): counts[name] for place, name in enumerate(names)}) if names else {}
+    if not (classes := tuple(sorted(names[int(place)] for place in chosen))):
         raise InputError(f"No class has the {threshold} rows or so that keep its name private. List them in --classes.")
-    return replace(budget, epsilon=budget.epsilon - spent_epsilon, delta=budget.delta - spent_delta, classes=classes)
+    rest = budget.delta - _ROUNDING * delta_at(threshold)
+    return replace(budget, epsilon=budget.epsilon - epsilon, delta=rest, classes=classes)
 
 
-def _noisy(parts: list[Tensor], squared_sensitivity: float, budget: Budget) -> tuple[list[Tensor], float]:
-    flat = torch.cat([part.flatten() for part in parts])
-    flat, variance = add_gaussian_noise(flat, _ROUNDING * squared_sensitivity**0.5, budget.epsilon, budget.delta)
-    pieces = flat.split([part.numel() for part in parts])
-    return [piece.view_as(part) for piece, part in zip(pieces, parts, strict=True)], variance
+class Scales(NamedTuple):
+    """The factors on the sums before the noise is added, with which one row moves them by at most 1 in all.
+
+    A row adds (a, z)·tᵀ, where t is its class as one-hot, or a 1 and then its centred labels. It may also add the
+    triangle of z·zᵀ. The square of a regression's label takes the factor of its sum.
+    """
+
+    counts: float
+    cross: float
+    gram: float
+
+    @classmethod
+    def of(cls, basis: Basis, task: str, outputs: int, *, has_gram: bool) -> "Scales":
+        constant = 0.1 * basis.columns  # This is a².
+        labels = {"classification": 1, "regression": 2, "multilabel": 1 + outputs / 4}[task]
+        squared = (constant + basis.columns) * labels + (constant if task == "regression" else 0)
+        cross = math.sqrt((1 - _GRAM_SHARE if has_gram else 1) / squared)
+        # With its diagonal divided by √2, the triangle of z·zᵀ has the squared length ‖z‖⁴ / 2.
+        gram = math.sqrt(2 * _GRAM_SHARE) / basis.columns if has_gram else 0.0
+        return cls(cross * math.sqrt(constant), cross, gram)
 
 
-def bounded_rows(x: Tensor, features: TableFeatures, hats: Tensor) -> Tensor:
-    """1, then the hats: no entry is beyond ±1, and the squares add up to at most one more than there are columns."""
-    z = (features(x)[:, : features.additive].double() @ hats.T).clamp(-1, 1)
-    z = z.renorm(2, 0, (len(features.columns) + len(features.categories)) ** 0.5) if z.numel() else z
-    return torch.cat([z.new_ones(len(z), 1), z], 1)
+def _targets(labels: Tensor, task: str, budget: Budget) -> Tensor:
+    """t, within its bound whatever the labels are."""
+    labels = labels.double().nan_to_num(0)
+    if task == "classification":
+        return labels.renorm(2, 0, 1)
+    low, high = budget.label_range if task == "regression" and budget.label_range else (0, 1)
+    centred = (labels.clamp(low, high) - low) / (high - low) - 0.5
+    return torch.cat([labels.new_ones(len(labels), 1), 2 * centred if task == "regression" else centred], 1)
 
 
-def squared_sensitivity(features: TableFeatures, labels_per_row: int) -> float:
-    """Of the upper triangle of z·zᵀ, of z·yᵀ and of y², for a bounded row z and labels within ±1."""
-    length = 1 + len(features.columns) + len(features.categories)
-    return (length**2 + length) / 2 + length * labels_per_row + labels_per_row
+def noisy_sums(
+    chunks: Iterable[tuple[Tensor, Tensor]], basis: Basis, task: str, outputs: int, budget: Budget
+) -> tuple[dict[str, Tensor], float]:
+    """The sums of the features and labels in ``chunks`` by name, and the variance of the noise before ``Scales``."""
+    size = outputs + (task != "classification")
+    shapes = {"counts": (size,), "cross": (basis.width, size), "squares": (int(task == "regression"),)}
+    sums = {name: torch.zeros(shape, dtype=torch.float64) for name, shape in shapes.items()}
+    gram = torch.zeros((basis.width if basis.is_table else 0,) * 2, dtype=torch.float64)
+    rows = 0
+    for features, labels in chunks:
+        z, t = basis(features), _targets(labels, task, budget)
+        rows += len(z)
+        sums["counts"] += t.sum(0)
+        sums["cross"].addmm_(z.T, t)
+        sums["squares"] += t[:, -1].square().sum()
+        if basis.is_table:
+            gram.addmm_(z.T, z)
+
+    epsilon, has_gram = budget.epsilon, False
+    if basis.is_table:
+        counting = COUNTING_SHARE * epsilon
+        epsilon -= counting
+        deviation = _rough_deviation(epsilon, budget.delta) / Scales.of(basis, task, outputs, has_gram=True).gram
+        has_gram = noisy_count(rows, counting) >= _ROWS_PER_DEVIATION * deviation
+    scales = Scales.of(basis, task, outputs, has_gram=has_gram)
+    factors: dict[str, Tensor | float] = {"counts": scales.counts, "cross": scales.cross, "squares": scales.counts}
+    if has_gram:
+        row, column = torch.triu_indices(basis.width, basis.width)
+        sums["gram"] = gram[row, column]
+        factors["gram"] = scales.gram / (1 + (row == column).double()).sqrt()
+
+    flat = torch.cat([(sums[name] * factors[name]).flatten() for name in sums])
+    flat, variance = add_gaussian_noise(flat, _ROUNDING, epsilon, budget.delta)
+    pieces = flat.split([each.numel() for each in sums.values()])
+    return {name: piece.view_as(sums[name]) / factors[name] for name, piece in zip(sums, pieces, strict=True)}, variance
 
 
-def private_table_sums(
-    chunks: Iterable[tuple[Tensor, Tensor]], features: TableFeatures, task: str, outputs: int, budget: Budget
-) -> TableSums:
-    low, high = budget.label_range if task == "regression" and budget.label_range else (-1.0, 1.0)
-    middle, half = (low + high) / 2, (high - low) / 2
-    hats, size = features.to_hats(), 1 + features.additive
-    gram, cross, squares = (hats.new_zeros(shape) for shape in ((size, size), (size, outputs), (outputs,)))
-    for x, labels in chunks:
-        z, y = bounded_rows(x, features, hats), ((labels.double() - middle) / half).clamp(-1, 1)
-        gram, cross, squares = gram + z.T @ z, cross + z.T @ y, squares + y.square().sum(0)
-
-    upper = torch.ones_like(gram, dtype=torch.bool).triu()
-    sensitivity = squared_sensitivity(features, outputs if task == "multilabel" else 1)
-    (triangle, cross, squares), variance = _noisy([gram[upper], cross, squares], sensitivity, budget)
-
-    # From here on, only the noisy sums are used.
-    gram = torch.zeros_like(gram).masked_scatter(upper, triangle)
-    back = torch.linalg.inv(torch.block_diag(hats.new_ones(1, 1), hats))
-    gram, cross = back @ (gram + gram.triu(1).T) @ back.T, back @ cross
-    rows = max(SMALLEST_GROUP, round(float(gram[0, 0])))
-    x, y = gram[0, 1:] / rows, cross[0] / rows
-    xx, xy, yy = gram[1:, 1:] - rows * x.outer(x), cross[1:] - rows * x.outer(y), squares - rows * y.square()
-    return TableSums(rows, x, middle + half * y, xx, half * xy, half**2 * yy, variance)
-
-
-def private_vector_sums(exact: VectorSums, budget: Budget) -> VectorSums:
-    """A row adds to one class only: 1 to its count, and a vector of length at most 1 each to its sum and sketch."""
-    counts = exact.counts[:, None]
-    parts = [SIDE_WEIGHT * counts, counts * exact.means, SIDE_WEIGHT * counts * exact.sketches]
-    (counts, sums, sketches), variance = _noisy(parts, 1 + 2 * SIDE_WEIGHT**2, budget)
-    counts = (counts / SIDE_WEIGHT).round().clamp(min=1)
-    means, sketches, width = sums / counts, sketches / (SIDE_WEIGHT * counts), sums.shape[1]
-    return VectorSums(counts[:, 0], means, sketches, torch.zeros(0, width), torch.zeros(width), variance)
+def _rough_deviation(epsilon: float, delta: float) -> float:
+    """Of the Gaussian noise for a sensitivity of 1. It only plans: OpenDP calibrates the noise itself."""
+    log = math.log(1 / delta)
+    return 0.87 / (math.sqrt(2) * (math.sqrt(log + epsilon) - math.sqrt(log)))

@@ -11,23 +11,27 @@ from torch import Tensor
 from fedrf.data.classes import merge_classes, places_in
 from fedrf.errors import InputError, gather, listing, reading
 from fedrf.evaluation.warnings import change_notes
-from fedrf.once import discriminant, least_squares
+from fedrf.once import discriminant, least_squares, with_noise
+from fedrf.once.basis import Basis
 from fedrf.once.duplicates import check_duplicates
 from fedrf.once.features import TableFeatures
-from fedrf.once.findings import Source, TargetSample, column_findings, distances, model_findings, weakest_promise
+from fedrf.once.findings import Source, TargetSample, column_findings, distances, model_findings
 from fedrf.once.fitting import NEIGHBOUR_ROWS, Fit, Linear
 from fedrf.once.invitation import Invitation
+from fedrf.once.noisy_sums import NoisySums
 from fedrf.once.packing import pick
+from fedrf.once.private_findings import noise_notes, skipped_checks, weakest_promise
 from fedrf.once.summary import Summary
 from fedrf.once.table_sums import TableSums
 
 
 class Solution(NamedTuple):
-    """``findings`` are JSON values, under the keys of result.json."""
+    """``findings`` are JSON values, under the keys of result.json. ``first_warnings`` go before any other."""
 
     model: Linear
     classes: list[str]
     findings: dict[str, Any]
+    first_warnings: list[str]
 
 
 class _Group(NamedTuple):
@@ -62,15 +66,15 @@ def _by_source(
 ) -> dict[str, Source]:
     """These parts with each source's shards merged, in an order that only the sums decide."""
     names = [summary.shard_of or summary.name for summary in summaries.values()]
-    is_noisy = any(summaries[origin].noise for origin in parts)
+    basis = Basis(invitation.features) if any(summaries[origin].noise for origin in parts) else None
+    keeps_old_rules = basis and all(with_noise.keeps_old_rules(part.sums, basis) for part in parts.values())
     shards = defaultdict(list)
     for origin in sorted(parts, key=lambda origin: summaries[origin].digest):
-        summary, part = summaries[origin], parts[origin]
-        if is_noisy:
-            part = part._replace(losses=None)
-        if is_noisy and isinstance(invitation.features, TableFeatures):
-            part = part._replace(sums=part.sums.leading(invitation.features.additive))
-        shards[summary.shard_of or (summary.name if names.count(summary.name) == 1 else origin)].append(part)
+        summary = summaries[origin]
+        shards[summary.shard_of or (summary.name if names.count(summary.name) == 1 else origin)].append(parts[origin])
+    for name, own in shards.items():
+        if basis and not keeps_old_rules and any(part.sums.noise for part in own):
+            shards[name] = [part._replace(sums=NoisySums.of(part.sums, basis), losses=None) for part in own]
     return {name: reduce(Source.merge, own) for name, own in shards.items()}
 
 
@@ -86,6 +90,8 @@ def _recorded_by(summaries: Mapping[str, Summary], classes: Sequence[str]) -> di
 def _fit(invitation: Invitation, sources: dict[str, Source], places: Tensor, rows: Tensor, *, alone: bool) -> _Group:
     """A source's own folds choose the penalties only if it is ``alone``, since otherwise it need not send them."""
     features, sums = invitation.features, [source.sums for source in sources.values()]
+    if any(isinstance(each, NoisySums) for each in sums):
+        return _fit_with_noise(invitation, sources, places, rows)
     losses = next(iter(sources.values())).losses if alone else None
     if isinstance(features, TableFeatures):
         losses = least_squares.held_out_losses(sums, features) if len(sums) > 1 else losses
@@ -93,6 +99,24 @@ def _fit(invitation: Invitation, sources: dict[str, Source], places: Tensor, row
     losses = discriminant.held_out_losses(sums) if len(sums) > 1 else losses
     x = features(rows[:NEIGHBOUR_ROWS])
     return _Group(sources, places, discriminant.fit(sums, losses, x), losses)
+
+
+def _fit_with_noise(invitation: Invitation, sources: dict[str, Source], places: Tensor, rows: Tensor) -> _Group:
+    features, task, sums = invitation.features, invitation.task, [source.sums for source in sources.values()]
+    exact = {name: source for name, source in sources.items() if not source.sums.noise}
+    if not exact:
+        return _Group(sources, places, with_noise.fit(sums, features, rows, task), None)
+    if isinstance(features, TableFeatures):
+        own = _fit(invitation, exact, places, rows, alone=len(exact) == 1)
+        fit = with_noise.beside_exact(sums, own.fit, own.losses, features, rows, task)
+        return _Group(sources, places, fit, own.losses)
+
+    def fit_of(kept: dict[str, Any]) -> Fit:
+        chosen = {name: sources[name]._replace(sums=each) for name, each in kept.items()}
+        return _fit(invitation, chosen, places, rows, alone=len(chosen) == 1).fit
+
+    fit = with_noise.beside_exact_vectors(dict(zip(sources, sums, strict=True)), fit_of, features, rows)
+    return _Group(sources, places, fit, None)
 
 
 @torch.no_grad()
@@ -105,7 +129,9 @@ def solve(
         if summary.invitation != invitation.digest:
             raise InputError(other_invitation(origin, summary, invitation.digest) + " Have it made anew.")
     by_origin = {origin: summary.classes for origin, summary in sorted(summaries.items())}
-    classes, warnings = merge_classes(by_origin, task, outputs)
+    classes, warnings = merge_classes(
+        by_origin, task, outputs, is_private=any(each.noise for each in summaries.values())
+    )
     parts = {origin: _unpacked(invitation, origin, summary, classes) for origin, summary in summaries.items()}
     warnings += check_duplicates(summaries, {origin: part.sums for origin, part in parts.items()}, task)
     warnings += _label_notes(summaries, classes) if task == "multilabel" else []
@@ -121,7 +147,7 @@ def solve(
         groups.append(_fit(invitation, theirs, places, target.rows, alone=len(sources) == 1))
     main = groups[0]
     model, shares = main.fit.model, main.fit.weights.tolist()
-    mix = torch.cat([_mix(group.sources) for group in groups])
+    mix = torch.cat([_mix(group.sources, task) for group in groups])
     if len(groups) > 1:
         order = torch.cat([group.places for group in groups]).argsort()
         model, mix = Linear.side_by_side(group.fit.model for group in groups).outputs(order), mix[order]
@@ -130,7 +156,9 @@ def solve(
     target = target._replace(name=f"{target.name} (the target)" if target.name in sources else target.name)
     shifts, column_notes = column_findings(invitation, sources, target)
     left_out, model_notes = model_findings(invitation, main.sources, main.fit, main.losses, parts)
-    chosen_by = "leaving sources out" if len(main.sources) > 1 else "folds of the source"
+    checked = sum(not isinstance(source.sums, NoisySums) for source in main.sources.values())
+    chosen_by = "leaving sources out" if checked > 1 else "folds of the source"
+    used = sorted((summary.name, summary.sha256) for summary in summaries.values())
     findings = {
         "rounds": 1,
         "rows": {name: round(sources[name].sums.rows) for name in sorted(sources)} | {target.name: target.count},
@@ -150,21 +178,29 @@ def solve(
             "adaptation": main.fit.step,
             "source_weights": dict(sorted(zip(sources, shares, strict=True))),
             "privacy": {name: weakest_promise(sources[name].privacy) for name in sorted(sources)},
+            "summaries": [{"name": name, "sha256": digest} for name, digest in used],
         },
+        "skipped_checks": skipped_checks(invitation, sources),
         "warnings": warnings + change_notes(main.fit.changed) + column_notes + model_notes,
     }
-    return Solution(model, classes, findings)
+    return Solution(model, classes, findings, noise_notes(min(group.fit.kept for group in groups), classes, task))
 
 
 def _width(invitation: Invitation, group: _Group) -> int:
-    """How many features the model uses. A table's has fewer if any source is private."""
-    sums = next(iter(group.sources.values())).sums
-    return len(sums.x) if isinstance(invitation.features, TableFeatures) else invitation.features.width
+    """How many features the model uses. A table's has fewer if all its sources are private."""
+    features = invitation.features
+    is_private = all(source.sums.noise for source in group.sources.values())
+    return features.additive if is_private and isinstance(features, TableFeatures) else features.width
 
 
-def _mix(sources: Mapping[str, Source]) -> Tensor:
+def _mix(sources: Mapping[str, Source], task: str) -> Tensor:
+    """Each class's or label's share of the sources' rows. Noisy counts may be negative, or exceed the rows."""
     counts = torch.stack([source.sums.counts for source in sources.values()]).sum(0)
-    return counts.clamp(min=0) / sum(source.sums.rows for source in sources.values())
+    rows = sum(source.sums.rows for source in sources.values())
+    if not any(source.sums.noise for source in sources.values()):
+        return counts / rows
+    counts = counts.clamp(min=0.5)
+    return counts / counts.sum() if task == "classification" else (counts / rows).clamp(max=1)
 
 
 def _label_notes(summaries: Mapping[str, Summary], classes: Sequence[str]) -> list[str]:

@@ -17,17 +17,20 @@ from fedrf.data.formats.cells import natural
 from fedrf.data.moments import Moments
 from fedrf.data.options import MAX_CLASSES
 from fedrf.data.stream import Stream
-from fedrf.errors import InputError, listing, reading
-from fedrf.once import discriminant, least_squares, privacy
+from fedrf.errors import InputError, reading
+from fedrf.once import discriminant, least_squares
+from fedrf.once.basis import Basis
 from fedrf.once.features import Features, TableFeatures
 from fedrf.once.fitting import rows_for
 from fedrf.once.invitation import Invitation, Recipe
+from fedrf.once.noisy_sums import NoisySums
 from fedrf.once.packing import checked_tensor, require, tensor_in
 from fedrf.once.table_sums import TableSums
 from fedrf.once.vector_sums import VectorSums
 
-# Version 2 has the columns' moments, and says whether each of several labels has a column.
-FORMAT = storage.Format("summary", (lambda state: state | {"moments": None, "label_columns": False},))
+# Version 2 has the columns' moments, and says whether each of several labels has a column. If it is private, its rows
+# were read under PublicOptions, and its sums are those of ``basis``.
+FORMAT = storage.Format("summary", (lambda state: state | {"moments": None, "label_columns": False, "written_as": 1},))
 FOLDS = 3
 _FEWEST_CHUNK_ROWS = 1536  # Each chunk costs a merge of all the classes' sums.
 
@@ -52,6 +55,8 @@ class Summary:
         moments: The mean and deviation of each column of numbers, ``(2, columns)``, by which the target finds one in
             another unit. A column with too few values has a deviation of -1.
         label_columns: Whether each of several labels has a column, so that any other label was never recorded.
+        written_as: The version of the format in which it was written.
+        sha256: That of the file or message that it was read from, or "". It is not stored.
     """
 
     name: str
@@ -65,15 +70,20 @@ class Summary:
     losses: Tensor | None
     moments: Tensor | None = None
     label_columns: bool = False
+    written_as: int = FORMAT.version
+    sha256: str = ""
+
+    def state(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "sha256"}
 
     def encode(self) -> bytes:
-        return FORMAT.encode(vars(self))
+        return FORMAT.encode(self.state())
 
     @classmethod
     def decode(cls, content: bytes, origin: Path | str) -> "Summary":
         state = FORMAT.decode(content, origin)
         with reading(origin, "a fedrf summary"):
-            self = cls(**state)
+            self = cls(**state, sha256=hashlib.sha256(content).hexdigest())
             Recipe.from_state(self.recipe)
             texts = [self.name, self.shard_of, self.invitation, *self.classes]
             if not all(type(text) is str for text in texts) or type(self.rows) is not int or not 0 < self.rows < 2**53:
@@ -85,6 +95,8 @@ class Summary:
                 and all(0 < v < 1e300 for v in self.privacy.values())
             ):
                 raise ValueError("its privacy settings are malformed")
+            if self.written_as not in range(1, FORMAT.version + 1) or type(self.label_columns) is not bool:
+                raise ValueError("its version or its kind of labels is malformed")
             for name, value in self.tensors.items():
                 checked_tensor(value, name, *value.shape)
             return self
@@ -106,14 +118,23 @@ class Summary:
     @property
     def counts(self) -> Tensor:
         """Rows by class or label."""
-        return self.sums["counts"] if "counts" in self.sums else (self.rows * self.sums["y"]).round()
+        counts = self.sums["counts"] if "counts" in self.sums else self.rows * self.sums["y"]
+        return counts.round().clamp(min=0)
 
     @property
     def small_classes(self) -> list[str]:
-        """Those whose rows it hardly hides."""
+        """The classes or labels that few rows have."""
+        return self._names_of_few(self.counts)
+
+    @property
+    def nearly_universal(self) -> list[str]:
+        """The labels that few rows lack. The total less such a label's sums is the sums of those rows."""
+        return self._names_of_few(self.rows - self.counts) if self.recipe["task"] == "multilabel" else []
+
+    def _names_of_few(self, counts: Tensor) -> list[str]:
         if self.privacy or self.recipe["task"] == "regression":
             return []
-        return [name for name, count in zip(self.classes, self.counts, strict=True) if 0 < count < SMALLEST_GROUP]
+        return [name for name, count in zip(self.classes, counts, strict=True) if 0 < count < SMALLEST_GROUP]
 
     def column_moments(self) -> Moments | None:
         if self.moments is None:
@@ -121,9 +142,11 @@ class Summary:
         mean, deviation = self.moments.double().numpy()
         return Moments(np.where(deviation < 0, 0.0, self.rows), mean, deviation.clip(min=0) ** 2)
 
-    def unpacked(self, invitation: Invitation) -> Sums:
+    def unpacked(self, invitation: Invitation) -> Sums | NoisySums:
         """Raises ValueError unless some rows could have given this summary."""
         features, size = invitation.features, len(self.classes)
+        if self.privacy and self.written_as > 1:
+            return NoisySums.from_state(self.sums, Basis(features), invitation.task, self.rows, size, self.noise)
         if self.moments is not None:
             tensor_in(self.tensors, "moments", 2, len(invitation.layout.numbers))
         if not isinstance(features, TableFeatures):
@@ -145,7 +168,7 @@ class Summary:
         return sums
 
 
-def _matrices(stream: Stream, embed: Embed, outputs: int | None = None) -> Iterator[tuple[Tensor, Tensor]]:
+def labelled_matrices(stream: Stream, embed: Embed, outputs: int | None = None) -> Iterator[tuple[Tensor, Tensor]]:
     """The labelled rows, with a column for each class or label so far, or for just the first ``outputs``."""
     for samples, labels, _, _ in stream.labelled():
         assert labels is not None
@@ -174,23 +197,18 @@ def _folds(chunks: Iterable[tuple[Tensor, Tensor]], sums_of: Callable[[Tensor, T
     return list(folds.values())
 
 
-def _summing(features: Features, dtype: torch.dtype = torch.float32) -> Callable[[Tensor, Tensor], Sums]:
+def _summing(features: Features) -> Callable[[Tensor, Tensor], Sums]:
     of: Callable[[Tensor, Tensor], Sums] = TableSums.of
     if not isinstance(features, TableFeatures):
         of = partial(VectorSums.of, random=features.random_features())
-    return lambda x, y: of(features(x).to(dtype), y)
-
-
-def _answering(invitation: Invitation, name: str, classes: list[str], sums: Sums, **fields: Any) -> Summary:
-    about: dict[str, Any] = {"invitation": invitation.digest, "recipe": invitation.recipe.state()}
-    return Summary(name=name, classes=classes, rows=round(sums.rows), sums=sums.state(), **about, **fields)
+    return lambda x, y: of(features(x).float(), y)
 
 
 @torch.no_grad()
 def summarize(invitation: Invitation, stream: Stream, embed: Embed, name: str, *, folds: bool = True) -> Summary:
     """``folds`` may be off where the target has other sources to leave out."""
     features = invitation.features
-    parts = _folds(_matrices(stream, embed), _summing(features), FOLDS)
+    parts = _folds(labelled_matrices(stream, embed), _summing(features), FOLDS)
     if (rows := stream.rows - stream.labels.unlabelled) < SMALLEST_GROUP:
         raise TooFewRows(f"{name} has {rows} labelled rows, and a summary needs {SMALLEST_GROUP} or more.")
     classes = sorted(stream.labels.names, key=natural)
@@ -205,22 +223,14 @@ def summarize(invitation: Invitation, stream: Stream, embed: Embed, name: str, *
     present, mean, variance = stream.columns.moments
     moments = torch.tensor(np.where(present >= SMALLEST_GROUP, [mean, np.sqrt(variance)], [[0], [-1]])).float()
     sums = reduce(type(parts[0]).merge, parts)
-    return _answering(invitation, name, classes, sums, privacy=None, losses=losses, moments=moments)
-
-
-@torch.no_grad()
-def summarize_privately(
-    invitation: Invitation, stream: Stream, embed: Embed, name: str, budget: privacy.Budget, rest: privacy.Budget
-) -> Summary:
-    """Only the classes of the stream's schema are summed. ``rest`` is what naming those has left of the ``budget``."""
-    classes, features = list(stream.labels.names), invitation.features
-    chunks = _matrices(stream, embed, len(classes))
-    sums: Sums
-    if isinstance(features, TableFeatures):
-        sums = privacy.private_table_sums(chunks, features, invitation.task, len(classes), rest)
-    elif parts := _folds(chunks, _summing(features, torch.float64), 1):
-        sums = privacy.private_vector_sums(parts[0], rest)
-    else:
-        raise InputError(f"No row has any of the classes {listing(classes)}.")
-    promise = {"epsilon": budget.epsilon, "delta": budget.delta, "noise": sums.noise}
-    return _answering(invitation, name, classes, sums, privacy=promise, losses=None)
+    return Summary(
+        name=name,
+        invitation=invitation.digest,
+        recipe=invitation.recipe.state(),
+        classes=classes,
+        rows=round(sums.rows),
+        privacy=None,
+        sums=sums.state(),
+        losses=losses,
+        moments=moments,
+    )

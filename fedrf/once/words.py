@@ -1,22 +1,24 @@
-"""All that an invitation or a summary holds, in words for the person who must let it leave."""
+"""All that an invitation or a summary holds, in words for the person who must let it leave. No name is cut short."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from fedrf.config import SMALLEST_GROUP
 from fedrf.errors import InputError, listing, quote
-from fedrf.once.features import TableFeatures
+from fedrf.once.features import Column, TableFeatures
 from fedrf.once.invitation import Invitation, Recipe
 from fedrf.once.summary import Summary
 
 UNPINNED = "The invitation names its backbone, but not its weights. A site with others would give a wrong summary."
-_ALL = 10**6
+_PAIRS = "how each pair of features varies together, like a cross-table of each pair of columns"
 _PARTS = {
     "x": "the mean of each feature, which shows how each column is distributed and how common each category is",
     "y": "the mean of each label, which for a class is its share of the rows",
     "yy": "how much each label varies",
-    "xy": "how each feature varies with each label, from which each class's mean and sketch follow",
-    "xx": "how each pair of features varies together, like a cross-table of each pair of columns",
-    "factor": "how each pair of features varies together, like a cross-table of each pair of columns",
+    "xy": "how each feature varies with each label, from which each class's mean follows",
+    "xx": _PAIRS,
+    "factor": _PAIRS,
+    "gram": _PAIRS,
+    "label_range": "the public bounds on the label",
     "counts": "the rows of each class",
     "means": "each class's mean row",
     "sketches": "each class's sketch: its mean of random Fourier features",
@@ -27,77 +29,146 @@ _PARTS = {
 }
 
 
+def whole(name: object) -> str:
+    return f'"{name}"'
+
+
+def all_of(names: Iterable[object]) -> str:
+    return ", ".join(map(whole, names))
+
+
 def _settings(recipe: Recipe) -> Iterator[str]:
     state = recipe.state()
     ranges = state.pop("ranges")
-    shown = {name: listing(value, _ALL) if isinstance(value, tuple) else quote(value) for name, value in state.items()}
-    yield (
-        "The target's settings: "
-        + ", ".join(f"{name.replace('_', '-')} {text or 'none'}" for name, text in shown.items())
-        + "."
-    )
+    shown = {name: all_of(value) if isinstance(value, tuple) else whole(value) for name, value in state.items()}
+    settings = ", ".join(f"{name.replace('_', '-')} {text or 'none'}" for name, text in shown.items())
+    yield f"The target's settings: {settings}."
     if ranges:
-        yield "Its public ranges: " + "; ".join(f"{quote(name)} {values}" for name, values in ranges.items()) + "."
+        yield "Its public ranges: " + "; ".join(f"{whole(name)} {values}" for name, values in ranges.items()) + "."
 
 
-def of_invitation(invitation: Invitation) -> Iterator[str]:
+def of_invitation(invitation: Invitation, version: int) -> Iterator[str]:
     layout, features = invitation.layout, invitation.features
     yield f"Invitation {invitation.digest[:8]}: it asks each source for sums of {features.width:,} features."
     yield "It holds no label, no count of rows and no code."
-    if invitation.recipe.ranges:
+    if not invitation.recipe.ranges:
+        yield "What follows comes from the target's rows, and has no privacy guarantee."
+        yield from _risks_of_invitation(invitation)
+    elif version > 1:
         yield "Of the target it reveals the names of its columns and its settings. No value comes from its rows."
     else:
-        yield "What follows comes from the target's rows, and has no privacy guarantee."
+        yield (
+            "Take care: an earlier release wrote it, which could take the names of columns from the rows. They may be "
+            "the first row of a file without a header, the keys of one JSON line, or libsvm's largest index. "
+            "Check them below, or invite anew. All else is from the public ranges."
+        )
     yield from _settings(invitation.recipe)
     if layout.image_size:
         yield f"Rows are a frozen backbone's features of images, at {layout.image_size} × {layout.image_size} pixels."
         yield f"Its weights must have the SHA-256 {invitation.weights}." if invitation.weights else UNPINNED
     elif not isinstance(features, TableFeatures):
-        numbered = isinstance(layout.brief()["columns"], int)
-        yield f"Columns: {f'numbered 0 to {features.width - 1}' if numbered else listing(layout.columns, _ALL)}."
+        is_numbered = isinstance(layout.brief()["columns"], int)
+        yield f"Columns: {f'numbered 0 to {features.width - 1}' if is_numbered else all_of(layout.columns)}."
     if not isinstance(features, TableFeatures):
+        roots = ", of the square roots" if features.root else ""
         yield (
             f"For each of these {features.width:,}, a centre and a scale. Taken from rows, they are a mean and a "
-            f"standard deviation{', of the square roots' * features.root}. --json lists them."
+            f"standard deviation{roots}. --json lists them."
         )
         return
-    if not invitation.recipe.ranges:
-        yield "Each knot is a value that some row has, perhaps only one. Together they show the distribution."
-        yield "Each category is one that several rows have. No value is linked to any other of its row."
     for name, column in zip(layout.numbers or map(str, range(len(features.columns))), features.columns, strict=True):
-        knots = ", ".join(f"{knot:.10g}" for knot in column.knots) or "none, as it is empty"
-        gaps = ", may have gaps" * column.gaps
-        yield f"  {quote(name)}: centre {column.centre:.10g}, spread {column.spread:.4g}{gaps}; knots {knots}"
+        yield f"  {whole(name)}: {_of_column(column)}"
     for name, values in layout.categories.items():
-        yield f"  {quote(name)}: categories {listing(values, _ALL) or 'none'}"
+        yield f"  {whole(name)}: categories {all_of(values) or 'none'}"
 
 
-def of_summary(summary: Summary, origin: object) -> Iterator[str]:
-    task, about = summary.recipe["task"], "about " * bool(summary.privacy)
-    shard = f", a shard of {quote(summary.shard_of)}," * bool(summary.shard_of)
-    yield f"Summary of {quote(summary.name)}{shard} for invitation {summary.invitation[:8]}."
-    yield f"It holds sums over {about}{summary.rows:,} rows, and no list of rows, no id and no code."
-    if summary.privacy:
-        yield (
-            f"It is differentially private for each row, with ε = {summary.privacy['epsilon']:g} and δ = "
-            f"{summary.privacy['delta']:g}. That covers every number, the counts too, and which classes occur. Each "
-            f"sum has noise with a standard deviation of {summary.noise**0.5:.3g}. A person with several rows has "
-            "less protection, and another summary of the same rows spends ε and δ again."
-        )
+def _of_column(column: Column) -> str:
+    knots = ", ".join(f"{knot:.15g}" for knot in column.knots) or "none, as it is empty"
+    gaps = ", may have gaps" if column.gaps else ""
+    return f"centre {column.centre:.15g}, spread {column.spread:.4g}{gaps}; knots {knots}"
+
+
+def _risks_of_invitation(invitation: Invitation) -> Iterator[str]:
+    features = invitation.features
+    if isinstance(features, TableFeatures):
+        is_one_row = bool(features.columns) and all(len(column.knots) <= 1 for column in features.columns)
+        yield "Each knot is a value that some row has, perhaps only one. Together they show the distribution."
+        yield "Each category is one that two rows or more have."
     else:
+        is_one_row = bool((features.gain == 1).all())
+    if is_one_row:
+        yield "Take care: no column varies, so the values below are a whole row of the target."
+    else:
+        yield "If the target has few rows, or its columns rise together, whole rows can be pieced together from this."
+
+
+def rare_group_risks(summary: Summary) -> Iterator[str]:
+    if small := summary.small_classes:
+        yield f"the sums of {listing(small)} are of under {SMALLEST_GROUP} rows each, and say much of them."
+    if common := summary.nearly_universal:
         yield (
+            f"under {SMALLEST_GROUP} rows lack the label {listing(common)}. Its sums, taken from those of all the "
+            "rows, say much of these."
+        )
+
+
+def membership_risks(summary: Summary) -> Iterator[str]:
+    """Rows that span fewer directions than the summary holds can be told from all others."""
+    if summary.privacy:
+        return
+    if "factor_units" in summary.sums:
+        width = len(summary.sums["factor_units"])
+        is_spanned = summary.rows <= width
+    elif "directions" in summary.sums:
+        directions, width = summary.sums["directions"].shape
+        is_spanned = summary.rows - len(summary.classes) <= min(directions, width - 1)
+    else:
+        return
+    if is_spanned:
+        yield (
+            f"it has fewer rows ({summary.rows:,}) than features ({width:,}), so whoever knows a row can tell for "
+            "certain whether it is a member. --epsilon and --delta prevent that."
+        )
+
+
+def _guarantee(summary: Summary) -> str:
+    if not summary.privacy:
+        return (
             "It has NO privacy guarantee. Whoever knows a row may be able to tell whether it is among these, and a "
             "value or category that only one row has can give that row away. --epsilon and --delta prevent both."
         )
+    budget = f"ε = {summary.privacy['epsilon']:g} and δ = {summary.privacy['delta']:g}"
+    if summary.written_as == 1:
+        return (
+            f"Its sums have the noise for {budget}. Take care: an earlier release wrote it, and the guarantee may not "
+            "hold for the whole file. One row could change how all others were read (the decimal mark, an image's bit "
+            "depth, the folder level of the classes) or whether the file was written, and the sums may show that. "
+            "Unless the classes were given, the true δ is also larger. A new summary has none of these faults, but "
+            "spends ε and δ again."
+        )
+    return (
+        f"It is differentially private for each row, with {budget}. That covers every number, the counts too, and "
+        "which classes and which sums occur. A person with several rows has less protection, and another summary of "
+        "the same rows spends ε and δ again."
+    )
+
+
+def of_summary(summary: Summary, origin: object) -> Iterator[str]:
+    task = summary.recipe["task"]
+    about = "about " if summary.privacy else ""
+    shard = f", a shard of {whole(summary.shard_of)}," if summary.shard_of else ""
+    yield f"Summary of {whole(summary.name)}{shard} for invitation {summary.invitation}."
+    yield f"It holds sums over {about}{summary.rows:,} rows, and no list of rows, no id and no code."
+    yield _guarantee(summary)
+    for risk in (*membership_risks(summary), *rare_group_risks(summary)):
+        yield f"Take care: {risk}"
     if task != "regression":
         counts = (
-            f"{quote(name)} {about}{count:,.0f}" for name, count in zip(summary.classes, summary.counts, strict=True)
+            f"{whole(name)} {about}{count:,.0f}" for name, count in zip(summary.classes, summary.counts, strict=True)
         )
         yield f"Rows by {'class' if task == 'classification' else 'label'}: {', '.join(counts)}."
     if summary.label_columns:
         yield "Each of these labels has a column. The source has recorded no other."
-    if small := summary.small_classes:
-        yield f"Take care: {listing(small, _ALL)} have under {SMALLEST_GROUP} rows each, which their sums hardly hide."
     yield "Its numbers (--json lists them):"
     for name, value in summary.tensors.items():
         if (part := name.removesuffix("_units")) not in _PARTS:

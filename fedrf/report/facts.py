@@ -81,5 +81,7 @@ def facts_of(result: dict[str, Any]) -> dict[str, str]:
         facts["Estimated class mix"] = _few(f"{name}: {share:.0%}{span}" for share, name, span in shares)
     if result.get("changed_predictions") is not None:
         facts["Adaptation changed"] = f"{result['changed_predictions']:.1%} of the target's predictions"
+    if skipped := result.get("skipped_checks"):
+        facts["Checks skipped"] = " ".join(skipped)
     kinds = ", ".join(f"{kind} {bytes_text(size)}" for kind, size in traffic.items() if size)
     return facts | {"Sent": f"{bytes_text(sum(traffic.values()))} ({kinds})"}

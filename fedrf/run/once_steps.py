@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedrf.config import SMALLEST_GROUP, Config
-from fedrf.data.formats.cells import class_name, natural, value_name
+from fedrf.config import Config
+from fedrf.data.formats.cells import natural
 from fedrf.data.labels import Use
 from fedrf.data.layout import Layout
 from fedrf.data.moments import Moments
@@ -30,11 +30,12 @@ from fedrf.once.findings import TargetSample
 from fedrf.once.fitting import NEIGHBOUR_ROWS, Linear, rows_for
 from fedrf.once.invitation import Invitation, Recipe, invite, invite_publicly
 from fedrf.once.network import Embedding, OneRoundModel, frozen_backbone
-from fedrf.once.privacy import Budget, nameable_classes
+from fedrf.once.privacy import Budget
+from fedrf.once.private_summary import summarize_privately
 from fedrf.once.released import as_version_1
 from fedrf.once.solution import solve
-from fedrf.once.summary import Summary, summarize, summarize_privately
-from fedrf.once.words import UNPINNED
+from fedrf.once.summary import Summary, summarize
+from fedrf.once.words import UNPINNED, rare_group_risks
 from fedrf.run.results import Outcome
 
 _OWNER = "the invitation"
@@ -80,62 +81,13 @@ def summarize_files(
     layout, task = invitation.layout, invitation.task
     embed = _embedding(shards, invitation.recipe.config, device, extractor, images=bool(layout.image_size))
     notes = _check_weights(invitation, embed)
-    columns, never = recorded_labels(shards, by_header=budget is not None) if task == "multilabel" else ([], [])
-
-    def stream_of(classes: list[str]) -> Stream:
-        # Whether a private summary is written must not hang on what the checks find.
-        return Stream(shards, replace(layout, classes=classes), _OWNER, Use.TRAIN, task=task, strict=budget is None)
-
-    if budget is None:
-        stream = stream_of(columns)
-        summary = summarize(invitation, stream, embed, name, folds=folds)
-    else:
-        rest = _with_classes(budget, task, columns, stream_of([]))
-        stream = stream_of(list(rest.classes))
-        summary = summarize_privately(invitation, stream, embed, name, budget, rest)
-        notes += _private_notes(name, stream, summary, budget)
-    if small := summary.small_classes:
-        notes.append(
-            f"{name}: the sums of {listing(small)} are of under {SMALLEST_GROUP} rows each, and say much of them."
-        )
-    return replace(summary, label_columns=bool(columns)), [*stream.notes, *never, *notes]
-
-
-def _with_classes(budget: Budget, task: str, columns: list[str], stream: Stream) -> Budget:
-    """What is left of the budget, with the classes that a private summary may name. It may take a pass."""
-    if task == "regression":
-        if not budget.label_range:
-            raise InputError("A private summary of a regression needs public bounds on its label: pass --label-range.")
-        return budget
-    if columns:  # The names of columns are no row's secret.
-        named = [name for name in columns if name in budget.classes or not budget.classes]
-        if not named:
-            raise InputError(f"--classes names none of the labels' columns, {listing(columns)}.")
-        return replace(budget, classes=tuple(sorted(named, key=natural)))
-    if not budget.classes and task == "multilabel":
-        raise InputError("A private summary of several labels needs their public names: pass --classes.")
-    if not budget.classes:
-        for _ in stream:
-            pass
-        budget = nameable_classes(stream.labels.counts, budget)
-    return replace(
-        budget, classes=tuple(sorted({class_name(value_name(name)) for name in budget.classes}, key=natural))
-    )
-
-
-def _private_notes(name: str, stream: Stream, summary: Summary, budget: Budget) -> list[str]:
-    """What the summary leaves out or clips. Only its owner is told."""
-    extremes = stream.labels.numbers.extremes
-    if (
-        budget.label_range
-        and extremes
-        and (extremes[0] < budget.label_range[0] or extremes[-1] > budget.label_range[1])
-    ):
-        return [f"{name}: its labels run from {extremes[0]:g} to {extremes[-1]:g}, and are clipped to --label-range."]
-    if unnamed := sorted(stream.labels.counts.keys() - set(summary.classes), key=natural):
-        rows = sum(stream.labels.counts[each] for each in unnamed)
-        return [f"{name}: left out {listing(unnamed)}, of {rows:,} rows, which the summary may not name."]
-    return []
+    if budget is not None:
+        summary, own_notes = summarize_privately(invitation, shards, embed, name, budget)
+        return summary, [*own_notes, *notes]
+    columns, never = recorded_labels(shards, by_header=False) if task == "multilabel" else ([], [])
+    stream = Stream(shards, replace(layout, classes=columns), _OWNER, Use.TRAIN, task=task)
+    summary = replace(summarize(invitation, stream, embed, name, folds=folds), label_columns=bool(columns))
+    return summary, [*stream.notes, *never, *notes, *(f"{name}: {risk}" for risk in rare_group_risks(summary))]
 
 
 class _Sampled(NamedTuple):
@@ -225,7 +177,8 @@ class Target:
         config, task = invitation.recipe.config, invitation.task
         unpinned = _check_weights(invitation, self._embed)
         _, rows, total, moments = self._sample(invitation.layout)
-        head, classes, findings = solve(invitation, summaries, TargetSample(self.name, rows, total, moments), outputs)
+        target = TargetSample(self.name, rows, total, moments)
+        head, classes, findings, first_warnings = solve(invitation, summaries, target, outputs)
         model = OneRoundModel(None, invitation.features, head, task)
         schema = replace(invitation.layout, classes=classes, moments=moments)
         scores = self._score(model, schema, task)
@@ -233,7 +186,7 @@ class Target:
         told = run["warnings"]
         own = [note for note in self.notes if not any(note in each for each in told)]
         warnings = list(dict.fromkeys([*own, *unpinned, *findings["warnings"], *scores.notes]))
-        for note in warnings:
+        for note in [*first_warnings, *warnings]:
             logger.warning("%s", note)
         distances = list(findings["distances_before"].values())
         record = {"round": 1, "phase": "adapt", "answered": len(findings["rows"]), "source_loss": None}
@@ -245,7 +198,7 @@ class Target:
             schema=schema,
             options=self.shards.options,
             priors=Priors("sources", findings["source_mix"]) if task == "classification" else None,
-            findings={"traffic": run["traffic"], **findings, "warnings": [*told, *warnings]},
+            findings={"traffic": run["traffic"], **findings, "warnings": [*first_warnings, *told, *warnings]},
             history=[record | {"traffic": run["traffic"]}],
             scores=scores,
             settings=invitation.recipe.state() | asdict(self.shards.options),

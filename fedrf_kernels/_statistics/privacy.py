@@ -1,9 +1,26 @@
-"""The Gaussian mechanism, calibrated and sampled by OpenDP."""
+"""The mechanisms that add privacy noise, calibrated and sampled by OpenDP."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
+
+
+def opendp() -> Any:
+    try:
+        import opendp.prelude as dp
+    except ImportError as error:
+        raise ImportError("Privacy noise needs OpenDP: pip install 'fedrf[privacy]'.") from error
+    dp.enable_features("contrib")
+    return dp
+
+
+def noisy_count(count: int, epsilon: float) -> int:
+    """An ε-private release of a count that one row moves by at most 1."""
+    dp = opendp()
+    scale = math.nextafter(1 / epsilon, math.inf)
+    return int(dp.m.make_laplace(dp.atom_domain(T="i64"), dp.absolute_distance(T="i64"), scale=scale)(count))
 
 
 def add_gaussian_noise(vector: Tensor, sensitivity: float, epsilon: float, delta: float) -> tuple[Tensor, float]:
@@ -13,12 +30,7 @@ def add_gaussian_noise(vector: Tensor, sensitivity: float, epsilon: float, delta
     """
     if not 0 < epsilon <= 100 or not 0 < delta < 1:
         raise ValueError(f"epsilon must be between 0 and 100, and delta between 0 and 1; got {epsilon} and {delta}.")
-    try:
-        import opendp.prelude as dp
-    except ImportError as error:
-        raise ImportError("A private sketch needs OpenDP. Install fedrf with the extra [privacy].") from error
-
-    dp.enable_features("contrib")
+    dp = opendp()
     space = dp.vector_domain(dp.atom_domain(T=float, nan=False), size=len(vector)), dp.l2_distance(T=float)
 
     def private_enough(deviation: float) -> bool:

@@ -13,16 +13,17 @@ from torch import Tensor
 from .._features.module import read_recipe
 from .._features.random_features import RandomFeatures
 from .._losses.groups import unbiased_gain
-from .._losses.pool import Pool
 from .._losses.problem import check_weights
 from .._runtime.checks import check_finite
 from .._runtime.files import reading_tensors, write_tensors
 from .._runtime.modes import result_dtype, widest_dtype
-from .._sketch.function import centered_sketch, to_origin
+from .._sketch.function import centered_sketch
 from .privacy import add_gaussian_noise
 
 _FORMAT = "fedrf-sketch"
 _FORMAT_VERSIONS = {"independent": "1", "orthogonal": "2"}  # The second holds the recipe of Ω in its place.
+_PRIVATE_VERSION = "3"  # Either of those, with noise on sums in which no row has changed another.
+_NEAR = 32  # Within so many bandwidths of the origin, float32 has a row's phases to about 1e-5.
 _ROUNDING = 1e-6  # Added to the sensitivity, for what float32 rounding moves besides the replaced row.
 _lock = threading.Lock()  # Held for a few additions. One for all sketches leaves them free to be copied and pickled.
 
@@ -48,6 +49,8 @@ class Sketch:
     True
     """
 
+    _is_from_earlier_release = True  # For one that torch.save kept whole before it had this attribute.
+
     def __init__(self, features: RandomFeatures) -> None:
         if not isinstance(features, RandomFeatures):
             raise TypeError(f"A Sketch needs fk.RandomFeatures, not {type(features).__name__}.")
@@ -62,6 +65,7 @@ class Sketch:
         self._weight = self._squares = 0.0
         self._noise = 0.0  # The variance of the noise in each entry of the sum.
         self._weighted = False
+        self._is_from_earlier_release = False  # Those took a centre from the rows, which privatize cannot bound.
 
     @property
     def fingerprint(self) -> str:
@@ -95,9 +99,7 @@ class Sketch:
             raise ValueError("weights must be finite and not negative.")
         if len(x) == 0:
             return self
-        omega, scale = self.features._draw.omega, self.features._scale(widest_dtype(x.device))
-        center = Pool.of(x, x_active=None if column is None else column[:, 0] != 0).sketch_center()
-        batch = to_origin(centered_sketch(x, omega, column, scale, center), omega, scale, center)[0].cpu().double()
+        batch = self._sum_of(x, column)
         if not batch.isfinite().all():
             check_finite("x", x if column is None else x.where(column != 0, 0))
             raise ValueError(f"x is too large for {x.dtype} at this bandwidth: its phases overflow.")
@@ -105,12 +107,33 @@ class Sketch:
         weight, squares = (len(x), len(x)) if wide is None else (float(wide.sum()), float(wide.square().sum()))
         count = len(x) if column is None else int(column.count_nonzero())
         with _lock:
-            self._sum = self._sum + (batch * len(x) if column is None else batch)
+            self._sum = self._sum + batch
             self._weight += weight
             self._squares += squares
             self.count += count
             self._weighted |= column is not None
         return self
+
+    def _sum_of(self, x: Tensor, weights: Tensor | None) -> Tensor:
+        """Σ wᵢ φ(xᵢ), with each row's term computed from that row alone, as the bound of ``privatize`` needs.
+
+        A centre taken from the rows would save float32's digits, but one wild row could move it, and so all terms.
+        Instead, a row that is far from the origin goes through float64.
+        """
+        omega, scale = self.features._draw.omega, self.features._scale(widest_dtype(x.device))
+        parts = [(x, weights)]
+        if x.dtype == torch.float32 and (is_far := x.norm(dim=1) * scale.median().float() > _NEAR).any():
+            wide = x.device if widest_dtype(x.device) == torch.float64 else torch.device("cpu")
+            parts = [
+                (x[~is_far], None if weights is None else weights[~is_far]),
+                (x[is_far].to(wide).double(), None if weights is None else weights[is_far].to(wide)),
+            ]
+        total = torch.zeros_like(self._sum)
+        for rows, own in parts:
+            if len(rows):
+                part = centered_sketch(rows, omega.to(rows.device), own, scale.to(rows.device), None)[0].cpu().double()
+                total += part * len(rows) if own is None else part
+        return total
 
     def merge(self, other: "Sketch") -> "Sketch":
         """A new sketch of the rows of both, with this one's metadata."""
@@ -123,6 +146,7 @@ class Sketch:
         merged._squares += other._squares
         merged._noise += other._noise
         merged._weighted |= other._weighted
+        merged._is_from_earlier_release |= other._is_from_earlier_release
         merged.count += other.count
         return merged
 
@@ -178,10 +202,12 @@ class Sketch:
             "weighted": now._weighted,
             "bandwidth_from_data": isinstance(self.features.bandwidth, Tensor),
             "metadata": self.metadata,
+            "rows_alone": not now._is_from_earlier_release,
         }
+        has_guarantee = now._noise and not now._is_from_earlier_release
         header = {
             "format": _FORMAT,
-            "format_version": _FORMAT_VERSIONS[self.features.sampling],
+            "format_version": _PRIVATE_VERSION if has_guarantee else _FORMAT_VERSIONS[self.features.sampling],
             "fingerprint": self._fingerprint,
         }
         write_tensors(path, tensors, header | {"details": json.dumps(details)})
@@ -189,7 +215,8 @@ class Sketch:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Read what :meth:`save` wrote. Nothing is unpickled."""
-        with reading_tensors(path, _FORMAT, _FORMAT_VERSIONS.values(), "sketch") as (header, tensors):
+        versions = [*_FORMAT_VERSIONS.values(), _PRIVATE_VERSION]
+        with reading_tensors(path, _FORMAT, versions, "sketch") as (header, tensors):
             return cls._restore(header, tensors)
 
     @classmethod
@@ -209,11 +236,14 @@ class Sketch:
             raise ValueError("its frequencies do not match their fingerprint")
         sketch._weight, sketch._squares, sketch._noise = totals = tensors["totals"].tolist()
         sketch.count, sketch._weighted = int(details["count"]), bool(details["weighted"])
+        sketch._is_from_earlier_release = not details.get("rows_alone", False)
         sound = all(0 <= total < math.inf for total in [*totals, sketch.count]) and (sketch.count > 0) == (
             totals[0] > 0
         )
         if not sound or not tensors["sum"].isfinite().all():
             raise ValueError("its sums are damaged")
+        if header["format_version"] == _PRIVATE_VERSION and not sketch._noise:
+            raise ValueError(f"it has format version {_PRIVATE_VERSION}, that of a private sketch, but no noise")
         sketch._sum, sketch.metadata = tensors["sum"].double(), dict(details["metadata"])
         return sketch
 

@@ -1,52 +1,12 @@
 import numpy as np
 import pytest
-import torch
-from torch.nn import functional as F
 
 from fedrf.once import privacy, summary
-from fedrf.once.features import Column, TableFeatures, VectorFeatures
-from fedrf.once.vector_sums import VectorSums
 from tests.once.exchange import invite, result_of, summarize, wide
 from tests.support import patients, refusal, succeed, write_clients
 
 pytest.importorskip("opendp")
 PRIVATE = ("--epsilon", 8, "--delta", 1e-6)
-
-
-@pytest.fixture
-def releases(monkeypatch):
-    """Each vector that would get noise, with the sensitivity claimed for it."""
-    seen = []
-    monkeypatch.setattr(
-        privacy, "add_gaussian_noise", lambda vector, bound, *_: seen.append((vector, bound)) or (vector, 1.0)
-    )
-    return seen
-
-
-@pytest.mark.parametrize("task", ["classification", "multilabel", "regression"])
-def test_no_row_moves_a_tables_sums_further_than_the_noise_allows_for(task, releases):
-    random = np.random.default_rng(0)
-    columns = [Column([0, 1, 1 + 1e-12, 5], 0.5, 2.0, True), Column([-1, 0, 1], 0.3, 1.0, False)]
-    features, budget = TableFeatures(columns, [2], 8, 0), privacy.Budget(1, 1e-6, label_range=(0, 10))
-    labels = {"classification": [0.0, 1, 0], "multilabel": [1.0, 1, 1], "regression": [1e9]}[task]
-    for _ in range(60):
-        row = [*random.choice([np.nan, -1e30, 0, 0.5, 1, 1 + 5e-13, 3, 1e30], 2), random.integers(-1, 2)]
-        chunk = torch.tensor([row], dtype=torch.float64), torch.tensor([labels])
-        privacy.private_table_sums([chunk], features, task, len(labels), budget)
-    shares = [float(vector.norm()) / bound for vector, bound in releases]
-    assert 0.99 < max(shares) <= 1
-
-
-def test_no_row_moves_the_sums_of_wide_rows_further_than_the_noise_allows_for(releases):
-    x = torch.from_numpy(wide(50, 0)[0]).double()
-    features = VectorFeatures.of(x.numpy(), 8, 0)
-    x[-1] = 1e30
-    for rows in (x[:-1], x):
-        y = F.one_hot(torch.arange(len(rows)) % 2).float()
-        exact = VectorSums.of(features(rows).double(), y, features.random_features())
-        privacy.private_vector_sums(exact, privacy.Budget(1, 1e-6))
-    (without, bound), (with_it, _) = releases
-    assert 0.99 * bound < (with_it - without).norm() <= bound
 
 
 def test_naming_the_classes_spends_part_of_the_budget_and_hides_a_rare_one():

@@ -1,6 +1,6 @@
 """What becomes of a cell that is no number. The cell itself and ``--missing`` decide, and no other row does."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
@@ -17,14 +17,16 @@ Where = Callable[[int], str]
 
 
 class Gaps:
-    """Refuses gaps or, with ``fills``, lets them pass as NaN.
+    """Refuses gaps or, with ``fills``, lets them pass as NaN. Unless it ``refuses``, any cell that is no number is one.
 
     Attributes:
         words: For each column, a few of the words that were taken for gaps, besides those that mean one.
+        word_counts: For each column, how many cells held such words.
     """
 
-    def __init__(self, *, fills: bool) -> None:
-        self.fills = fills
+    def __init__(self, *, fills: bool, refuses: bool = True) -> None:
+        self.fills, self._refuses = fills or not refuses, refuses
+        self.word_counts = Counter[str]()
         self.words: dict[str, set[str]] = defaultdict(set)
 
     def checked(self, numbers: Numbers, where: Where, advice: str) -> np.ndarray:
@@ -39,8 +41,10 @@ class Gaps:
             _refuse(where(row), numbers.names[place], cell, advice)
         for place, column in numbers.cells.items():
             name = numbers.names[place]
-            for cell in column.filter(bad[:, place]).unique().drop_null().to_pylist():
-                if cells.says_something(cell):  # Filling these in would throw real measurements away.
+            for cell, count in Counter(column.filter(bad[:, place]).drop_null().to_pylist()).items():
+                if not cells.is_missing(cell):
+                    self.word_counts[name] += count
+                if self._refuses and cells.says_something(cell):  # Filling these in would throw real measurements away.
                     _refuse(where(column.index(cell).as_py()), name, cell, advice)
                 if not cells.is_missing(cell) and len(self.words[name]) < _KEPT_WORDS:
                     self.words[name].add(cell.strip())

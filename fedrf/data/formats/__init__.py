@@ -12,11 +12,19 @@ PACKINGS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 
 
 class FileFormat(NamedTuple):
-    """``title`` names it in messages. ``reader`` makes a ``DataFile`` from a path and the ``ReadOptions``."""
+    """One kind of file.
+
+    Attributes:
+        title: Its name in messages.
+        reader: Makes a ``DataFile`` from a path and the ``ReadOptions``.
+        public_reader: The same under ``PublicOptions``. It reads each row by itself, and refuses none. Every format
+            is held to that by tests/privacy/test_neighbours.py.
+    """
 
     title: str
     suffixes: list[str]
     reader: str
+    public_reader: str
 
 
 def _packed(*suffixes: str) -> list[str]:
@@ -25,24 +33,30 @@ def _packed(*suffixes: str) -> list[str]:
 
 # The keys are the values of --format.
 FORMATS = {
-    "csv": FileFormat("CSV, TSV", _packed(".csv", ".tsv", ".tab"), "delimited:DelimitedFile"),
-    "text": FileFormat(".txt, .data", _packed(".txt", ".data", ".dat"), "text:any_text"),
-    "arff": FileFormat("ARFF", _packed(".arff"), "text:ArffFile"),
-    "libsvm": FileFormat("libsvm", _packed(".libsvm", ".svm", ".svmlight"), "text:LibsvmFile"),
-    "jsonl": FileFormat("JSON lines", _packed(".jsonl", ".ndjson"), "json_lines:JsonLinesFile"),
-    "excel": FileFormat("Excel", [".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"], "excel:ExcelFile"),
-    "stata": FileFormat("Stata", [".dta"], "statistical:StataFile"),
-    "spss": FileFormat("SPSS", [".sav", ".zsav", ".por"], "statistical:SpssFile"),
-    "sas": FileFormat("SAS", [".sas7bdat"], "statistical:SasFile"),
-    "xport": FileFormat("SAS transport", [".xpt"], "statistical:XportFile"),
-    "parquet": FileFormat("Parquet", [".parquet", ".pq"], "parquet:ParquetFile"),
-    "arrow": FileFormat("Arrow", [".arrow", ".feather"], "parquet:ArrowFile"),
-    "npy": FileFormat(".npy", [".npy"], "containers:NpyFile"),
-    "npz": FileFormat(".npz", [".npz"], "containers:NpzFile"),
-    "mat": FileFormat(".mat", [".mat"], "containers:mat_file"),
-    "hdf5": FileFormat("HDF5, AnnData, 10x", [".h5", ".hdf5", ".h5ad"], "hdf5:Hdf5File"),
-    "pt": FileFormat(".pt", [".pt", ".pth"], "containers:TorchFile"),
-    "safetensors": FileFormat("safetensors", [".safetensors"], "containers:SafetensorsFile"),
+    "csv": FileFormat(
+        "CSV, TSV", _packed(".csv", ".tsv", ".tab"), "delimited:DelimitedFile", "row_by_row:DelimitedRows"
+    ),
+    "text": FileFormat(".txt, .data", _packed(".txt", ".data", ".dat"), "text:any_text", "row_by_row:any_text"),
+    "arff": FileFormat("ARFF", _packed(".arff"), "text:ArffFile", "row_by_row:ArffRows"),
+    "libsvm": FileFormat("libsvm", _packed(".libsvm", ".svm", ".svmlight"), "text:LibsvmFile", "row_by_row:LibsvmRows"),
+    "jsonl": FileFormat("JSON lines", _packed(".jsonl", ".ndjson"), "json_lines:JsonLinesFile", "row_by_row:JsonRows"),
+    "excel": FileFormat(
+        "Excel", [".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"], "excel:ExcelFile", "row_by_row:ExcelRows"
+    ),
+    "stata": FileFormat("Stata", [".dta"], "statistical:StataFile", "statistical:StataFile"),
+    "spss": FileFormat("SPSS", [".sav", ".zsav", ".por"], "statistical:SpssFile", "statistical:SpssFile"),
+    "sas": FileFormat("SAS", [".sas7bdat"], "statistical:SasFile", "statistical:SasFile"),
+    "xport": FileFormat("SAS transport", [".xpt"], "statistical:XportFile", "statistical:XportFile"),
+    "parquet": FileFormat("Parquet", [".parquet", ".pq"], "parquet:ParquetFile", "parquet:ParquetFile"),
+    "arrow": FileFormat("Arrow", [".arrow", ".feather"], "parquet:ArrowFile", "parquet:ArrowFile"),
+    "npy": FileFormat(".npy", [".npy"], "containers:NpyFile", "containers:NpyFile"),
+    "npz": FileFormat(".npz", [".npz"], "containers:NpzFile", "containers:NpzFile"),
+    "mat": FileFormat(".mat", [".mat"], "containers:mat_file", "containers:mat_file"),
+    "hdf5": FileFormat("HDF5, AnnData, 10x", [".h5", ".hdf5", ".h5ad"], "hdf5:Hdf5File", "hdf5:Hdf5File"),
+    "pt": FileFormat(".pt", [".pt", ".pth"], "containers:TorchFile", "containers:TorchFile"),
+    "safetensors": FileFormat(
+        "safetensors", [".safetensors"], "containers:SafetensorsFile", "containers:SafetensorsFile"
+    ),
 }
 NAMES = ", ".join(each.title for each in FORMATS.values())
 # A file of these is a single sample, so a whole folder of them has one reader.
@@ -78,5 +92,8 @@ def format_of(path: Path, given: str = "") -> str:
 
 
 def open_file(path: Path, options: "ReadOptions") -> "DataFile":
-    reader = FORMATS[format_of(path, options.format)].reader
+    from fedrf.data.options import PublicOptions
+
+    format = FORMATS[format_of(path, options.format)]
+    reader = format.public_reader if isinstance(options, PublicOptions) else format.reader
     return resolve_name(f"{__name__}.{reader}")(path, options)

@@ -22,7 +22,7 @@ from fedrf.data.formats.blocks import (
 )
 from fedrf.data.formats.cells import value_name
 from fedrf.data.formats.samples import CHANNELS, Array, check_orientation, find_samples, is_symmetric, samples_first
-from fedrf.data.options import BLOCK_BYTES, MAX_COLUMNS, MAX_PIXELS, ReadOptions
+from fedrf.data.options import BLOCK_BYTES, MAX_COLUMNS, MAX_PIXELS, PublicOptions, ReadOptions
 from fedrf.errors import InputError, listing, quote, reading
 
 _OBLONG = 1.5  # From this ratio of its sides, the middle square of a sample would miss a third of it.
@@ -31,6 +31,11 @@ _OBLONG = 1.5  # From this ratio of its sides, the middle square of a sample wou
 def white_for(brightest: float) -> int:
     """A 16-bit file may come from a camera with 8, 10, 12 or 14, and does not say so."""
     return next((2**bits - 1 for bits in (8, 10, 12, 14) if brightest <= 2**bits - 0.99), 65535)
+
+
+def white_of_type(dtype: np.dtype) -> int:
+    """The default under ``PublicOptions``, where no pixel may tell."""
+    return 1 if dtype.kind in "bf" else 65535 if dtype.itemsize == 2 else 255
 
 
 class ArrayFile(DataFile):
@@ -44,6 +49,7 @@ class ArrayFile(DataFile):
 
     def __init__(self, path: Path, options: ReadOptions) -> None:
         self.path, self._options, self._kind = path, options, suffix_of(path) or options.format
+        self._public = options if isinstance(options, PublicOptions) else None
         with reading(path, self._kind):
             self._arrays = self.arrays(path)
             self._find_roles()
@@ -70,10 +76,14 @@ class ArrayFile(DataFile):
         kept = {name: array for name, array in self._arrays.items() if name not in self.ignored}
         taken = {self.label, *several_labels(options)}
         candidates = {name: array for name, array in kept.items() if name not in taken and name not in LABEL_NAMES}
-        samples = find_samples(self.path, candidates, list(kept))
-        self._samples = samples_first(kept.pop(samples), self._arrays.get(self.label))
+        samples = find_samples(self.path, candidates, list(kept), public=bool(self._public))
+        self._samples = samples_first(kept.pop(samples), self._arrays.get(self.label), public=bool(self._public))
         self.others = self.unused = [name for name in kept if name not in taken]
-        check_orientation(self.path, self._samples, kept, self.label)
+        if not self._public:
+            self._check_samples(samples, kept)
+
+    def _check_samples(self, samples: str, others: dict[str, Array]) -> None:
+        check_orientation(self.path, self._samples, others, self.label)
         if is_symmetric(self._samples):
             what = f"{self.path}: {quote(samples)} is symmetric, like a covariance or a matrix of distances"
             if not self.label:
@@ -155,8 +165,10 @@ class ArrayFile(DataFile):
             return Numbers.of([self.label], values)
         if count == 1:
             return Names.of(values[:, 0], verbatim=task == "multilabel")
-        if task == "classification" and np.isin(values, (0, 1)).all() and (values.sum(axis=1) == 1).all():
-            return Names.of(values.argmax(axis=1))
+        if task == "classification" and values.dtype.kind in "biuf":
+            is_one_hot = np.isin(values, (0, 1)).all(axis=1) & (values.sum(axis=1) == 1)
+            if self._public or is_one_hot.all():
+                return Names.of(np.where(is_one_hot, values.argmax(axis=1), np.nan))
         raise InputError(f"{self.path}: {quote(self.label)} has several values a row, and is not one-hot. See --task.")
 
     def blocks(self, selection: Selection) -> Iterator[Block]:
@@ -169,7 +181,7 @@ class ArrayFile(DataFile):
         rows = max(1, min(65536, BLOCK_BYTES // (8 * size)))
         numbers = np.array([self._places[name] for name in selection.numbers], dtype=np.int64)
         with reading(self.path, self._kind):
-            white = self._white(rows) if self.columns is None and selection.decode else 0
+            white = self._white(rows) if self.columns is None and selection.decode and not self._public else 0
             per_row = {name: self._per_row(name, rows) for name in beside}
             for number, chunk in enumerate(self._chunks(rows)):
 
@@ -188,6 +200,9 @@ class ArrayFile(DataFile):
                 elif selection.decode:
                     from fedrf.data.images import fit_arrays  # torchvision takes seconds to import.
 
+                    if self._public:
+                        white = self._public.white or white_of_type(chunk.dtype)
+                        chunk = self._clipped(chunk, white)
                     values = fit_arrays(chunk, white, selection.image_size)
                 else:
                     values = np.empty((len(chunk), 0))
@@ -199,7 +214,14 @@ class ArrayFile(DataFile):
                 raise InputError(f"{self.path}: the samples are of type {chunk.dtype}, not real numbers.")
             yield chunk
 
-    def _white(self, rows: int) -> int:
+    def _clipped(self, pixels: np.ndarray, white: float) -> np.ndarray:
+        note = f"{self.path}: pixels outside 0 to {white:g} are clipped. If white has another value, pass --white."
+        if not ((pixels >= -0.01) & (pixels <= white + 0.01)).all() and note not in self.notes:
+            self.notes = [*self.notes, note]
+        self.remarks = [f"white taken as {white:g}"]
+        return np.nan_to_num(pixels.astype(np.float64)).clip(0, white)
+
+    def _white(self, rows: int) -> float:
         """The value of a white pixel in this file."""
         highest = 0.0
         for number, chunk in enumerate(self._chunks(rows)):

@@ -149,6 +149,7 @@ class DataFile(ABC):
         image_paths: The image files that it stands for, if it does. Its rows are then named by their paths.
         gap_advice: What to do about a missing value.
         sample_shape: The shape of an array's samples, of which its columns are the flattened values.
+        unreadable: Under ``PublicOptions``, the places of the rows that could not be read, and so count as gaps.
     """
 
     path: Path | str
@@ -166,6 +167,10 @@ class DataFile(ABC):
     image_paths: Sequence[Path] = ()
     sample_shape: tuple[int, ...] = ()
     gap_advice = "Fill it in, or pass --missing mean"
+    unreadable: Collection[str] = ()
+
+    def note_unreadable(self, place: str) -> None:
+        vars(self).setdefault("unreadable", {})[place] = None
 
     def text_columns(self) -> set[str]:
         """The columns whose first rows do not look like numbers."""
@@ -182,9 +187,14 @@ class DataFile(ABC):
             f"{self.path}: it is no table, so the column {listing(constants)} in its folders' names is not read.",
         ]
 
-    def names_of_codes(self, column: str, known: Collection[str]) -> Mapping[str, str]:
-        """The names of a column's codes, unless the classes or categories ``known`` are those codes themselves."""
+    def names_of_codes(self, column: str, known: Collection[str], *, each_alone: bool = False) -> Mapping[str, str]:
+        """The names of a column's codes, unless the classes or categories ``known`` are those codes themselves.
+
+        With ``each_alone``, that is decided code by code, since some programs name only the codes that occur.
+        """
         names = self.value_names.get(column, _NONE)
+        if each_alone:
+            return {code: name for code, name in names.items() if name in known or code not in known}
         if names and not any(name in known for name in names.values()) and any(code in known for code in names):
             return _NONE
         return names

@@ -94,7 +94,7 @@ def value_name(value: object) -> str:
     """The name of a class or category, the same in every format: 3, 3.0 and "3" are one. Empty if it is missing."""
     if value is None or value != value:
         return ""
-    name = tidy(value.decode() if isinstance(value, bytes) else str(value))
+    name = tidy(value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value))
     if name.lower() in _TRUTH:
         return name.capitalize()
     if _WHOLE.fullmatch(name) and not _THOUSANDS.fullmatch(name):

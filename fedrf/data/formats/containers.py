@@ -167,13 +167,17 @@ class MatFile(ArrayFile):
         import scipy.io
         import scipy.sparse
 
+        def value_of(cell: np.ndarray) -> Any:
+            return "" if not cell.size or (self._public and cell.size > 1) else cell.item()
+
         def chunks(name: str, rows: int) -> Iterator[np.ndarray]:
-            array = scipy.io.loadmat(str(path), variable_names=[name])[name]
+            # MATLAB stores an array in the narrowest type that its values allow, which one row can change.
+            array = scipy.io.loadmat(str(path), variable_names=[name], mat_dtype=bool(self._public))[name]
             if scipy.sparse.issparse(array):
                 yield from sparse_array(array).chunks(rows)
                 return
             if array.dtype == object:
-                array = np.array([cell.item() if cell.size else "" for cell in array.ravel()]).reshape(array.shape)
+                array = np.array(list(map(value_of, array.ravel()))).reshape(array.shape)
             yield from slices(array, len(array), rows)
 
         variables = scipy.io.whosmat(path)

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedrf.data.formats.cells import readable_with
+from fedrf.data.options import PublicOptions, ReadOptions
 from fedrf.errors import InputError, quote
 
 _SEPARATOR_OF_THOUSANDS = {"point": ",", "comma": "."}
@@ -24,15 +25,15 @@ class DecimalMark:
     proofs, which may be slips of the hand, never outweigh many such cells.
 
     Args:
-        given: The flag.
+        options: Under ``PublicOptions`` no block decides, and "auto" takes a point, with no commas between thousands.
         lone_point: What 3.125 is, for all that the format tells: "decimal", "likely decimal" or "unknown".
     """
 
-    def __init__(self, path: Path, given: str, lone_point: str) -> None:
-        self.mark = given
+    def __init__(self, path: Path, options: ReadOptions, lone_point: str) -> None:
+        self.mark = options.decimal
         self._path = path
         self._lone_point = lone_point
-        self._is_certain = given != "auto"
+        self._is_certain = options.decimal != "auto" or isinstance(options, PublicOptions)
         self._proofs = 0
         self._grouped = 0
 

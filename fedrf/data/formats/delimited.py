@@ -30,8 +30,8 @@ LONGEST_LINE = 8 << 20
 _VERY_WIDE = 10_000  # pyarrow's reader takes 10 kB for each column, so wider tables go through Python's.
 
 
-def open_text(path: Path, encoding: str) -> TextIO:
-    return io.TextIOWrapper(pa.input_stream(path, compression=PACKINGS.get(path.suffix.lower())), encoding)
+def open_text(path: Path, encoding: str, errors: str = "strict") -> TextIO:
+    return io.TextIOWrapper(pa.input_stream(path, compression=PACKINGS.get(path.suffix.lower())), encoding, errors)
 
 
 @contextmanager

@@ -26,7 +26,7 @@ def _text(node: Any, attribute: str) -> str:
 
 
 def _plain(dataset: Any, rows: int) -> Iterator[np.ndarray]:
-    return slices(dataset.asstr() if dataset.dtype == object else dataset, len(dataset), rows)
+    return slices(dataset.asstr(errors="backslashreplace") if dataset.dtype == object else dataset, len(dataset), rows)
 
 
 def _by_rows(shape: tuple[int, ...], group: Any, rows: int) -> Iterator[np.ndarray]:

@@ -4,7 +4,7 @@ Python's own parser reads them. pyarrow's refuses the NaN that Python writes, an
 """
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -36,6 +36,25 @@ def _column(values: list[Any]) -> pa.Array:
         return pa.array([None if value is None else float(value) for value in values], pa.float64())
     cells = [value if value is None or isinstance(value, str) else json.dumps(value) for value in values]
     return pa.array(cells, pa.string())
+
+
+def flatten(content: dict[str, Any], kept_whole: Collection[str]) -> dict[str, Any]:
+    """An object's values by their columns."""
+    row: dict[str, Any] = {}
+
+    def add(name: str, value: Any) -> None:
+        if isinstance(value, dict) and name not in kept_whole:
+            for key, inner in value.items():
+                add(f"{name}.{tidy(key)}", inner)
+        elif isinstance(value, list) and name not in kept_whole:
+            for place, inner in enumerate(value):
+                add(f"{name}[{place}]", inner)
+        else:
+            row[name] = value
+
+    for key, value in content.items():
+        add(tidy(key), value)
+    return row
 
 
 class JsonLinesFile(TableFile):
@@ -84,21 +103,7 @@ class JsonLinesFile(TableFile):
         raise InputError(f"{self.path}, line {number}: {problem}. Save each row as one JSON object on one line.")
 
     def _rows(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        for number, content in self._objects():
-            row: dict[str, Any] = {}
-            for key, value in content.items():
-                self._flatten(tidy(key), value, row)
-            yield number, row
-
-    def _flatten(self, name: str, value: Any, row: dict[str, Any]) -> None:
-        if isinstance(value, dict) and name not in self._kept_whole:
-            for key, inner in value.items():
-                self._flatten(f"{name}.{tidy(key)}", inner, row)
-        elif isinstance(value, list) and name not in self._kept_whole:
-            for place, inner in enumerate(value):
-                self._flatten(f"{name}[{place}]", inner, row)
-        else:
-            row[name] = value
+        return ((number, flatten(content, self._kept_whole)) for number, content in self._objects())
 
     def _columns(self, rows: Sequence[dict[str, Any]], places: Sequence[int]) -> list[pa.Array]:
         return [_column([row.get(self._names[place]) for row in rows]) for place in places]

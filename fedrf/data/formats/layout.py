@@ -16,7 +16,7 @@ from fedrf.errors import InputError
 
 SPACES = " "  # As a delimiter: any run of spaces and tabs.
 # In order of preference: a file with semicolons and decimal commas also splits evenly at its commas.
-_DELIMITERS = "\t;|,"
+DELIMITERS = "\t;|,"
 _SPACED_CELL = re.compile(r'"[^"]*"|[^ \t\r\n]+')
 _COMMA_NUMBER = re.compile(r"[-+]?\d+(,\d+)?")
 _GROUPED_NUMBER = re.compile(r"[-+]?\d{1,3}( \d{3})+([.,]\d+)?")
@@ -55,11 +55,11 @@ def split_at(lines: list[str], delimiter: str) -> Split:
 def split(lines: list[str], decimal: str) -> Split:
     """The lines parted at the delimiter under which the most rows have one width."""
     filled = [line.strip() for line in lines if line.strip()]
-    if filled and all(map(_COMMA_NUMBER.fullmatch, filled[1:])) and not set(filled[0]) & set(_DELIMITERS):
+    if filled and all(map(_COMMA_NUMBER.fullmatch, filled[1:])) and not set(filled[0]) & set(DELIMITERS):
         return split_at(lines, "\t")  # One column, under its name.
     if decimal == "comma" and all(map(_COMMA_NUMBER.fullmatch, filled)):
         return split_at(lines, "\t")
-    tables = [found for delimiter in _DELIMITERS if (found := split_at(lines, delimiter)).width > 1]
+    tables = [found for delimiter in DELIMITERS if (found := split_at(lines, delimiter)).width > 1]
     best = max(tables, key=lambda found: len(found.whole_rows), default=None)
     if best is None or best.delimiter == "\t":
         spaced = split_at(lines, SPACES)

@@ -13,7 +13,7 @@ import pyarrow.parquet
 from fedrf.data.formats.blocks import Block, Selection, check_width
 from fedrf.data.formats.cells import tidy, value_name
 from fedrf.data.formats.tables import TableFile, label_of_table
-from fedrf.data.options import BLOCK_BYTES, MAX_COLUMNS, ReadOptions
+from fedrf.data.options import BLOCK_BYTES, MAX_COLUMNS, PublicOptions, ReadOptions
 from fedrf.errors import InputError, listing, quote, reading
 
 _IMAGES_PER_BATCH = 64
@@ -40,6 +40,44 @@ def _nesting(column: pa.Array) -> list[int]:
         return []
     inner = _stored(column)[:1]
     return [max(1, pc.list_value_length(inner).sum().as_py() or 0), *_nesting(inner.flatten())]
+
+
+def _public_length(path: Path, field: pa.Field, options: PublicOptions) -> int:
+    """How many values a column of lists has in a row, from its type or from the settings."""
+    kind, length = getattr(field.type, "storage_type", field.type), 1
+    while pa.types.is_fixed_size_list(kind):
+        kind, length = getattr(kind.value_type, "storage_type", kind.value_type), length * kind.list_size
+    if not _is_list(kind):
+        return length
+    if options.columns:
+        named = [name.removeprefix(f"{tidy(field.name)}[").removesuffix("]") for name in options.columns if "[" in name]
+        return 1 + max((int(place) for place in named if place.isdecimal()), default=-1)
+    if not options.width:
+        raise InputError(
+            f"{path}: only its rows show how long the lists in {quote(field.name)} are, and a private file may not "
+            "depend on that. Pass --columns with their length."
+        )
+    return options.width
+
+
+def _values_by_row(column: pa.Array, length: int) -> tuple[pa.Array, np.ndarray]:
+    """``length`` values for each row of lists, and whether the row has just so many. If not, they are all null."""
+    rows = len(column)
+    owners = np.arange(rows)
+    while _is_list(column.type):
+        owners = np.repeat(owners, pc.list_value_length(_stored(column)).fill_null(0).to_numpy())
+        column = _stored(column).flatten()
+    counts = np.bincount(owners, minlength=rows)
+    places = np.add.outer(counts.cumsum() - counts, np.arange(length)).ravel()
+    return _stored(column).take(pa.array(places, mask=np.repeat(counts != length, length))), counts == length
+
+
+def _as_text(column: pa.Array) -> pa.Array:
+    """Each cell by itself, whatever bytes it has."""
+    if "binary" in str(column.type):
+        cells = [None if cell is None else cell.decode(errors="replace") for cell in column.to_pylist()]
+        return pa.array(cells, pa.string())
+    return column.cast(pa.string())
 
 
 def _class_names(feature: Any) -> dict[str, str]:
@@ -69,6 +107,7 @@ class ParquetFile(TableFile):
         names: list[str] = []
         self._sources: list[tuple[str, int | None]] = []
         self._lengths: dict[str, list[int]] = {}
+        self._public = options if isinstance(options, PublicOptions) else None
         with reading(path, self.kind):
             schema = self._read_schema()
             if len(set(schema.names)) < len(schema):
@@ -80,10 +119,12 @@ class ParquetFile(TableFile):
             label = label_of_table(path, schema.names, options)
             self._label_list = label if label and _is_list(schema.field(label).type) else ""
             lists = [field.name for field in used if _is_list(field.type) and field.name != label and not self._images]
-            first = next(self._read(1, lists), None) if lists else None
+            if isinstance(options, PublicOptions):
+                self._lengths = {name: [_public_length(path, schema.field(name), options)] for name in lists}
+            elif lists and (first := next(self._read(1, lists), None)) is not None:
+                self._lengths = {name: _nesting(first[name]) for name in lists}
             for name in schema.names:
-                if first is not None and name in lists:
-                    self._lengths[name] = _nesting(first[name])
+                if name in self._lengths:
                     length = int(np.prod(self._lengths[name]))
                     check_width(path, length if len(names) < 2 * MAX_COLUMNS else len(names) + length)
                     self._sources += [(name, place) for place in range(length)]
@@ -138,13 +179,7 @@ class ParquetFile(TableFile):
             return [pa.array([None if each is None else json.dumps(each) for each in lists], pa.string())]
         if getattr(column.type, "extension_name", "") == "pandas.period":
             column = pa.array(column.to_pandas().astype(str), pa.string())  # Its numbers count days, months or years.
-        width, column = 1, _stored(column)
-        for length in self._lengths.get(name, ()):
-            odd = pc.index(pc.not_equal(pc.list_value_length(column).fill_null(0), length), True).as_py()
-            if odd >= 0:
-                place = self.where(start + odd // width)
-                raise InputError(f"{place}, column {quote(name)}: not a list of {length} values.")
-            width, column = width * length, _stored(column.flatten())
+        width, column = self._flattened(name, _stored(column), start)
         if pa.types.is_dictionary(column.type):
             column = column.dictionary_decode()
         kind = column.type
@@ -157,10 +192,27 @@ class ParquetFile(TableFile):
             column = column.cast(pa.float64())
         elif not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)):
             with reading(f"{self.path}, column {quote(name)},", "text"):
-                column = column.cast(pa.string())
+                column = _as_text(column) if self._public else column.cast(pa.string())
         if name not in self._lengths:
             return [column]
         return [pa.array(values, from_pandas=True) for values in column.to_numpy(False).reshape(-1, width).T]
+
+    def _flattened(self, name: str, column: pa.Array, start: int) -> tuple[int, pa.Array]:
+        """How many values each row has, and all those values."""
+        if self._public and name in self._lengths:
+            (width,) = self._lengths[name]
+            column, fits = _values_by_row(column, width)
+            for row in np.flatnonzero(~fits).tolist():
+                self.note_unreadable(self.where(start + row))
+            return width, column
+        width = 1
+        for length in self._lengths.get(name, ()):
+            odd = pc.index(pc.not_equal(pc.list_value_length(column).fill_null(0), length), True).as_py()
+            if odd >= 0:
+                place = self.where(start + odd // width)
+                raise InputError(f"{place}, column {quote(name)}: not a list of {length} values.")
+            width, column = width * length, _stored(column.flatten())
+        return width, column
 
     def text_columns(self) -> set[str]:
         return set() if self._images else super().text_columns()
@@ -172,7 +224,7 @@ class ParquetFile(TableFile):
 
     def _image_blocks(self, selection: Selection) -> Iterator[Block]:
         """The table's labels and ids, beside its images."""
-        from fedrf.data.images import read_images  # torchvision takes seconds to import.
+        from fedrf.data.images import read_each_alone, read_images  # torchvision takes seconds to import.
 
         (name,) = self._images
         with reading(self.path, self.kind):
@@ -181,7 +233,11 @@ class ParquetFile(TableFile):
                 if selection.decode:
                     cells = [cell or {} for cell in next(batches)[name].to_pylist()]
                     files = [cell.get("bytes") or self.path.parent / (cell.get("path") or "") for cell in cells]
-                    block = block._replace(values=read_images(files, selection.image_size, block.where))
+                    if self._public:
+                        images = read_each_alone(files, selection.image_size, self._public, self, block.where)
+                    else:
+                        images = read_images(files, selection.image_size, block.where)
+                    block = block._replace(values=images)
                 yield block
 
 

@@ -47,8 +47,15 @@ def checked(matrix: Any) -> Any:
     return matrix
 
 
-def find_samples(path: Path, candidates: Mapping[str, Array], held: Sequence[str]) -> str:
-    """The array that is named like samples, or else the only matrix. ``held`` are all the file's arrays."""
+def find_samples(path: Path, candidates: Mapping[str, Array], held: Sequence[str], *, public: bool = False) -> str:
+    """The array that is named like samples, or else the only matrix. ``held`` are all the file's arrays.
+
+    With ``public``, the number of rows plays no part.
+    """
+    if public:
+        candidates = {
+            name: array._replace(shape=(2, *array.shape[1:])) for name, array in candidates.items() if array.shape
+        }
     own_names = {name.rpartition("/")[2].lower() for name in held}
     if own_names & _COVARIANCES and own_names & _MEANS and not own_names & set(SAMPLE_NAMES):
         raise InputError(
@@ -74,13 +81,18 @@ def find_samples(path: Path, candidates: Mapping[str, Array], held: Sequence[str
     return found[0]
 
 
-def samples_first(array: Array, labels: Array | None) -> Array:
-    """MATLAB's users put images last, as in SVHN's (32, 32, 3, n). Such an array is read whole."""
+def samples_first(array: Array, labels: Array | None, *, public: bool = False) -> Array:
+    """MATLAB's users put images last, as in SVHN's (32, 32, 3, n). Such an array is read whole.
+
+    With ``public``, only the middle axes tell, since either of the outer ones may be the number of rows.
+    """
     shape = array.shape
     if len(shape) not in (3, 4):
         return array
     colours_third = shape[2] in CHANNELS and not {*shape[1::2]} & {*CHANNELS}
-    if labels is None:
+    if public:
+        is_last = len(shape) == 4 and shape[2] in CHANNELS and shape[1] not in CHANNELS
+    elif labels is None:
         is_last = len(shape) == 4 and colours_third
     else:
         is_last = shape[-1] in labels.shape and (shape[0] not in labels.shape or colours_third)

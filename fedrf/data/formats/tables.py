@@ -22,7 +22,7 @@ from fedrf.data.formats.blocks import (
     several_labels,
 )
 from fedrf.data.formats.decimals import DecimalMark
-from fedrf.data.options import ReadOptions
+from fedrf.data.options import PublicOptions, ReadOptions
 from fedrf.errors import InputError, listing, quote
 
 # What pandas calls a row index that was saved, or saved and read again.
@@ -82,6 +82,8 @@ class TableFile(DataFile):
         """A column without a name numbers or names the rows, unless it holds fractions."""
         if not _ROW_INDEX.fullmatch(name):
             return False
+        if isinstance(self._options, PublicOptions):
+            return name not in self._options.columns
         head = self.head_of(name).cast(pa.string()).fill_null("")
         self._check_orientation(head.to_pylist())
         fractions = np.fmax(cells.parse_numbers(head, "point") % 1, cells.parse_numbers(head, "comma") % 1)
@@ -155,7 +157,7 @@ class TableFile(DataFile):
         numbers = [*selection.numbers, *numeric_labels]
         others = [name for name in ("" if numeric_labels else label, selection.id) if name]
         width = len(selection.numbers)
-        decimal = DecimalMark(self.path, self._options.decimal, self.lone_point)
+        decimal = DecimalMark(self.path, self._options, self.lone_point)
         start = 0
         for count, columns in self._named_batches([*numbers, *selection.texts, *others]):
 

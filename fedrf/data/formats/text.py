@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +19,7 @@ from fedrf.data.formats.tables import TableFile
 from fedrf.data.options import BLOCK_BYTES, ReadOptions
 from fedrf.errors import InputError, optional, quote, reading
 
-_LISTED_IMAGE = re.compile(rf"(.+(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))}))(?:[\s,]+(\S+))?", re.IGNORECASE)
+LISTED_IMAGE = re.compile(rf"(.+(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))}))(?:[\s,]+(\S+))?", re.IGNORECASE)
 _LIBSVM_ROW = re.compile(r"[-+\d.,eE]+(\s+(qid|\d+):[-+\d.eE]+)+\s*(#.*)?")
 _ATTRIBUTE = r"""(?im)^(\s*@attribute\s+(?:'.*?'|".*?"|\S+)\s+)"""
 
@@ -27,24 +29,29 @@ def any_text(path: Path, options: ReadOptions) -> DataFile:
     with reading_text(path, options.encoding), open_text(path, options.encoding) as text:
         lines = [line.strip("\ufeff \t\n") for line in islice(iter(lambda: text.readline(4096), ""), 20)]
     lines = [line for line in lines if line and not line.startswith("#")]
-    if lines and _LISTED_IMAGE.fullmatch(lines[0]):
+    if lines and LISTED_IMAGE.fullmatch(lines[0]):
         return _image_list(path, options)
     if lines and not lines[0][0].isalpha() and any(_LIBSVM_ROW.match(line) for line in lines):
         return LibsvmFile(path, options)
     return DelimitedFile(path, options)
 
 
+def image_folders(path: Path) -> list[Path]:
+    """Where the paths in a list of images may start: its own folder, the one above, or the current one."""
+    return [path.parent, path.absolute().parent.parent, Path()]
+
+
 def _image_list(path: Path, options: ReadOptions) -> DataFile:
-    """A path and perhaps a label on each line. Paths start at the list's folder, the one above, or the current one."""
+    """A path and perhaps a label on each line."""
     from fedrf.data.images import ImageFiles  # torchvision takes seconds to import.
 
     with reading_text(path, options.encoding), open_text(path, options.encoding) as text:
         lines = [(number, line.strip("\ufeff \t\n")) for number, line in enumerate(text, 1)]
-    files, names, labels, roots = [], [], [], [path.parent, path.absolute().parent.parent, Path()]
+    files, names, labels, roots = [], [], [], image_folders(path)
     for number, line in lines:
         if not line or line.startswith("#"):
             continue
-        if not (match := _LISTED_IMAGE.fullmatch(line)):
+        if not (match := LISTED_IMAGE.fullmatch(line)):
             raise InputError(f"{path}, line {number}: {quote(line)} is not an image's path and a label.")
         name = match[1].replace("\\", "/")
         if (root := next((root for root in roots if (root / name).is_file()), None)) is None:
@@ -56,18 +63,21 @@ def _image_list(path: Path, options: ReadOptions) -> DataFile:
     return ImageFiles(path, files, names, labels)
 
 
+def parse_arff(arff: ModuleType, content: str) -> dict[str, Any]:
+    # The library knows no dates, and takes only a space after a keyword. It also cuts the fractions off an
+    # attribute of the type integer, which to Weka is any number.
+    content = re.sub(_ATTRIBUTE + r"date\b.*", r"\1string", content)
+    content = re.sub(_ATTRIBUTE + r"integer\b.*", r"\1numeric", content)
+    return arff.loads(re.sub(r"(?m)^[ \t]*(@\w+)\t", r"\1 ", content))
+
+
 class ArffFile(TableFile):
     def __init__(self, path: Path, options: ReadOptions) -> None:
         arff = optional("arff", path)
         with reading_text(path, options.encoding), open_text(path, options.encoding) as text:
             content = text.read().removeprefix("\ufeff")
-        # The library knows no dates, and takes only a space after a keyword. It also cuts the fractions off an
-        # attribute of the type integer, which to Weka is any number.
-        content = re.sub(_ATTRIBUTE + r"date\b.*", r"\1string", content)
-        content = re.sub(_ATTRIBUTE + r"integer\b.*", r"\1numeric", content)
-        content = re.sub(r"(?m)^[ \t]*(@\w+)\t", r"\1 ", content)
         with reading(path, "ARFF"):
-            table = arff.loads(content)
+            table = parse_arff(arff, content)
         kinds = [kind in ("NUMERIC", "REAL") for _, kind in table["attributes"]]
         self._columns = [
             pa.array([row[place] for row in table["data"]], pa.float64() if is_number else pa.string())

@@ -1,0 +1,167 @@
+"""The model of private sources, alone or beside exact ones. Each source counts for as much as its noise allows."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+from fedrf.once import denoising, least_squares
+from fedrf.once.basis import Basis
+from fedrf.once.denoising import Regression
+from fedrf.once.features import Features, TableFeatures, VectorFeatures
+from fedrf.once.fitting import NEIGHBOUR_ROWS, Fit, Linear, rows_for
+from fedrf.once.logits import label_logits
+from fedrf.once.noisy_sums import NoisySums
+from fedrf.once.table_sums import TableSums
+from fedrf.once.vector_sums import VectorSums
+
+_MOST_EXPLAINED = 0.75  # Classes are believed to explain at most this share of a score's variance.
+_NOISE_FACTOR = 2  # The noise in the Gram matrix, and the labels' small variance, make noise count so much more.
+_SEEN_SHARE = 0.05  # A class that only private sources have matters once so much of the target seems to be of one.
+_SAMPLE_NUMBERS = 1 << 24
+
+
+def worth_of_a_row(sums: NoisySums, basis: Basis, task: str) -> float:
+    """Beside a row without noise: the variance of a sum by chance, over that by chance and noise together."""
+    noise = float(sums.zy_noise.max()) if task == "classification" else sums.z_noise
+    chance = sums.rows * basis.columns / basis.width
+    return chance / (chance + _NOISE_FACTOR * noise)
+
+
+def keeps_old_rules(sums: TableSums | VectorSums | NoisySums, basis: Basis) -> bool:
+    """Private summaries of version 1 give the model that they gave, if they are alone and have little noise."""
+    if isinstance(sums, NoisySums) or not sums.noise:
+        return False
+    return worth_of_a_row(NoisySums.of(sums, basis), basis, "classification") > 1 / 2
+
+
+def _pooled(sources: Sequence[NoisySums], basis: Basis, task: str) -> tuple[NoisySums, Tensor]:
+    """Their weighted sum, and each one's share in it."""
+    worths = [worth_of_a_row(each, basis, task) for each in sources]
+    weighted = [each.weighted(worth / max(worths)) for each, worth in zip(sources, worths, strict=True)]
+    total = reduce(NoisySums.merge, weighted)
+    with_gram = [each for each in weighted if each.zz is not None]
+    if total.zz is None and 2 * sum(each.rows for each in with_gram) >= total.rows:
+        # The sources that have sent a Gram matrix lend their covariance to the others.
+        lent = reduce(NoisySums.merge, with_gram)
+        lent = lent.weighted(total.rows / lent.rows)
+        assert lent.zz is not None
+        zz = lent.zz + (total.z.outer(total.z) - lent.z.outer(lent.z)) / total.rows
+        total = replace(total, zz=zz, zz_noise=lent.zz_noise)
+    return total, torch.tensor([each.rows / total.rows for each in weighted], dtype=torch.float64)
+
+
+def _scores(found: Regression) -> Linear:
+    return Linear(found.weights, found.label_means - found.centre @ found.weights)
+
+
+def _logits(found: Regression, z: Tensor, rows: float, task: str) -> Linear:
+    """The scores are posterior means, so noise has already made them small, and with them the logits."""
+    means, explained = found.label_means, found.explained
+    if task == "regression":
+        return _scores(found)
+    centred = Linear(found.weights, -found.centre @ found.weights)
+    variances = means * (1 - means)
+    share = (explained / variances.clamp(min=1e-12)).clamp(max=_MOST_EXPLAINED)
+    if task == "classification" and len(means) != 2:
+        # Normal classes with one covariance: the nearest mean, in the metric of the scores.
+        return centred.times(1 / means, means.log() - explained / (2 * means.square()))
+    if found.covariance is not None and found.kept:
+        covariance = rows * found.covariance
+        sums = TableSums(rows, found.centre, means, covariance, covariance @ found.weights, rows * variances)
+        model = label_logits(_scores(found), sums, torch.zeros_like(means), z)
+    else:
+        slope = 1 / (variances * (1 - share))
+        model = centred.times(slope, means.logit() - share * (0.5 - means) * slope)
+    return model if task == "multilabel" else model.outputs(torch.tensor([1])).times(torch.tensor([-0.5, 0.5]))
+
+
+def _mixed(own: Linear, other: Linear, share: Tensor | float) -> Linear:
+    return Linear(own.weights.double().lerp(other.weights, share), own.bias.double().lerp(other.bias, share))
+
+
+def _fit(sources: Sequence[NoisySums], features: Features, rows: Tensor, task: str) -> tuple[Fit, Linear]:
+    """The model, and its least-squares scores."""
+    basis = Basis(features)
+    rows = rows[: max(256, min(2 * NEIGHBOUR_ROWS, _SAMPLE_NUMBERS // basis.width))]
+    z = torch.cat([basis(features(part)) for part in rows.split(1024)])
+    total, shares = _pooled(sources, basis, task)
+    found = denoising.regression(total, basis, z, task)
+    logits, kept = _logits(found, z, total.rows, task), found.kept
+    if task == "classification" and len(total.counts) > 2 and total.zz is not None:
+        # Many classes' least squares leans on weak directions, where sites differ. Their means alone do not.
+        plain = denoising.regression(replace(total, zz=None), basis, z, task)
+        logits, kept = _mixed(logits, _logits(plain, z, total.rows, task), 0.5), max(kept, plain.kept)
+    model = Linear(*basis.on_features(*logits))
+    return Fit(model, 0.0, {}, shares, 0.0, kept), Linear(*basis.on_features(*_scores(found)))
+
+
+def fit(sources: Sequence[NoisySums], features: Features, rows: Tensor, task: str) -> Fit:
+    """The model for a target with these ``rows``, from private sources alone."""
+    return _fit(sources, features, rows, task)[0]
+
+
+def _lacked_by(sources: Sequence[TableSums | VectorSums]) -> Tensor:
+    return torch.stack([each.counts for each in sources]).sum(0) < 0.5
+
+
+def _finds(found: Fit, classes: Tensor, features: Features, rows: Tensor) -> bool:
+    """Whether a model gives these classes to a fair share of the target's rows."""
+    predicted = found.model(features(rows[: rows_for(len(classes), NEIGHBOUR_ROWS)])).argmax(1)
+    return bool(classes[predicted].float().mean() >= _SEEN_SHARE)
+
+
+def beside_exact_vectors(
+    sources: Mapping[str, VectorSums | NoisySums],
+    fit_of: Callable[[dict[str, VectorSums]], Fit],
+    features: VectorFeatures,
+    rows: Tensor,
+) -> Fit:
+    """The discriminant of the exact sources, and of each private one whose means have less noise than chance."""
+    basis = Basis(features)
+    exact = [each for each in sources.values() if isinstance(each, VectorSums)]
+    if (is_new := _lacked_by(exact)).any():
+        joint = fit([NoisySums.of(each, basis) for each in sources.values()], features, rows, "classification")
+        if _finds(joint, is_new, features, rows):
+            return joint
+    kept = {}
+    for name, each in sources.items():
+        if isinstance(each, VectorSums):
+            kept[name] = each
+        elif each.z_noise * basis.width < each.rows / 2:
+            kept[name] = each.as_vectors(features.frequencies)
+    found = fit_of(kept)
+    shares = dict(zip(kept, found.weights.tolist(), strict=True))
+    return found._replace(weights=torch.tensor([shares.get(name, 0.0) for name in sources]))
+
+
+def beside_exact(
+    sources: Sequence[TableSums | NoisySums],
+    exact_fit: Fit,
+    losses: Tensor | None,
+    features: TableFeatures,
+    rows: Tensor,
+    task: str,
+) -> Fit:
+    """The exact sources' model, moved towards the private ones' as far as that lowers the error on exact sums."""
+    exact = [each for each in sources if isinstance(each, TableSums)]
+    private = [each for each in sources if isinstance(each, NoisySums)]
+    is_new = _lacked_by(exact)
+    if task == "classification" and is_new.any():
+        basis = Basis(features)
+        joint = fit([NoisySums.of(each, basis) for each in sources], features, rows, task)
+        if _finds(joint, is_new, features, rows):
+            return joint
+
+    private_fit, scores = _fit(private, features, rows, task)
+    pull = least_squares.pull_towards(scores, exact, losses, features, each_label=task == "multilabel")
+    pull = pull if private_fit.kept else torch.zeros_like(pull)
+    if task == "multilabel":
+        pull = pull.where(~is_new, 1.0)
+    is_private = torch.tensor([isinstance(each, NoisySums) for each in sources])
+    shares = torch.zeros(len(sources), dtype=torch.float64)
+    shares[is_private] = pull.mean() * private_fit.weights
+    shares[~is_private] = (1 - pull.mean()) * exact_fit.weights.double()
+    return exact_fit._replace(model=_mixed(exact_fit.model, private_fit.model, pull), weights=shares)
