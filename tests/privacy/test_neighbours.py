@@ -54,6 +54,12 @@ def test_every_format_has_its_neighbours():
     assert {case.format for case in CASES} == FORMATS.keys() - {"sas"}
 
 
+def test_a_format_without_a_public_reader_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setitem(FORMATS, "csv", FORMATS["csv"]._replace(public_reader=""))
+    path = next(neighbours(CASES[0], tmp_path, replaces=True))
+    assert "no private file" in refusal("sketch", path, "--bandwidth", 9, *PRIVATE, "--out", tmp_path / "out")
+
+
 @every_case
 def test_a_row_more_changes_only_the_sums_of_a_summary_and_those_within_the_bound(
     case, tmp_path, releases, monkeypatch

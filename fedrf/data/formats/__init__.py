@@ -4,6 +4,8 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, NamedTuple
 
+from fedrf.errors import InputError
+
 if TYPE_CHECKING:
     from fedrf.data.formats.blocks import DataFile
     from fedrf.data.options import ReadOptions
@@ -18,13 +20,13 @@ class FileFormat(NamedTuple):
         title: Its name in messages.
         reader: Makes a ``DataFile`` from a path and the ``ReadOptions``.
         public_reader: The same under ``PublicOptions``. It reads each row by itself, and refuses none. Every format
-            is held to that by tests/privacy/test_neighbours.py.
+            is held to that by tests/privacy/test_neighbours.py. One without is refused for private files.
     """
 
     title: str
     suffixes: list[str]
     reader: str
-    public_reader: str
+    public_reader: str = ""
 
 
 def _packed(*suffixes: str) -> list[str]:
@@ -96,4 +98,6 @@ def open_file(path: Path, options: "ReadOptions") -> "DataFile":
 
     format = FORMATS[format_of(path, options.format)]
     reader = format.public_reader if isinstance(options, PublicOptions) else format.reader
+    if not reader:
+        raise InputError(f"{path}: no private file can be made from {format.title}. Convert it, say to Parquet.")
     return resolve_name(f"{__name__}.{reader}")(path, options)
