@@ -17,8 +17,10 @@ from fedrf.data.labels import Use
 from fedrf.data.layout import Layout
 from fedrf.data.options import ReadOptions
 from fedrf.data.rows import TensorRows
+from fedrf.once.basis import Basis
 from fedrf.once.features import TableFeatures
 from fedrf.once.invitation import Invitation, Recipe, invite
+from fedrf.once.noisy_sums import NoisySums
 from fedrf.once.privacy import Budget
 from fedrf.run.once_steps import summarize_files
 
@@ -42,15 +44,29 @@ def _released(invitation: Invitation, x: Tensor, y: Tensor, classes: int, epsilo
     return summary.unpacked(invitation).relabelled(torch.tensor(places_in(names, summary.classes)))
 
 
+def _noisy_scores(
+    features: Any, sums: NoisySums, known: Tensor, labels: Tensor, public: Tensor, theirs: Tensor
+) -> list[Tensor]:
+    """A member pulls its class's sum towards itself, and adds its own outer product to the Gram matrix, if any."""
+    basis = Basis(features)
+    known, public = (basis(features(x)) for x in (known, public))
+    means = torch.stack([public[theirs == number].mean(0) for number in range(len(sums.counts))])
+    offsets = known - means[labels]
+    pulled = (sums.zy.T - sums.counts[:, None] * means)[labels]
+    scores = [(offsets * pulled).sum(1) / offsets.square().sum(1)]
+    if sums.zz is not None:
+        scores.append(((known @ (sums.zz - sums.rows * public.T @ public / len(public))) * known).sum(1))
+    return scores
+
+
 def _table_scores(features: TableFeatures, sums: Any, known: Tensor, public: Tensor) -> list[Tensor]:
     """Two tests. A member lies within the span of the Gram matrix, and it adds its own outer product to it."""
-    width = len(sums.x)
-    known, public = (features(x)[:, :width].double() for x in (known, public))
+    known, public = (features(x).double() for x in (known, public))
     gram, expected = sums.xx + sums.rows * sums.x.outer(sums.x), public.T @ public / len(public)
     values, vectors = torch.linalg.eigh(gram)
-    leverage = ((known @ vectors).square() / values.clamp(min=1e-4 + (sums.noise * width) ** 0.5)).sum(1)
-    ridge = 0.01 * expected.diagonal().mean() + sums.noise**0.5 / sums.rows
-    probes = torch.linalg.solve(expected + ridge * torch.eye(width), known.T).T
+    leverage = ((known @ vectors).square() / values.clamp(min=1e-4)).sum(1)
+    ridge = 0.01 * expected.diagonal().mean()
+    probes = torch.linalg.solve(expected + ridge * torch.eye(features.width), known.T).T
     excess = ((probes @ (gram - sums.rows * expected)) * probes).sum(1) / (probes * known).sum(1).square()
     return [-leverage, excess]
 
@@ -63,7 +79,7 @@ def _vector_scores(
     known, public = (torch.cat([features(x), random(features(x))], 1).double() for x in (known, public))
     means = torch.stack([public[theirs == number].mean(0) for number in range(len(sums.counts))])
     covariance, offsets = (public - means[theirs]).T.cov(), known - means[labels]
-    ridge = 0.01 * covariance.diagonal().mean() + sums.noise / sums.counts.mean()
+    ridge = 0.01 * covariance.diagonal().mean()
     probes = torch.linalg.solve(covariance + ridge * torch.eye(len(covariance)), offsets.T).T
     pulled = (sums.counts[:, None] * (torch.cat([sums.means, sums.sketches], 1) - means))[labels]
     rest = F.normalize(known[:, : features.width] - sums.means[labels])
@@ -83,14 +99,15 @@ def measure() -> Iterator[dict[str, Any]]:
             for _ in range(MEMBERS // size):
                 chosen = private[torch.randperm(len(private))[: 2 * size]]
                 sums = _released(invitation, x[chosen[:size]], y[chosen[:size]], classes, epsilon)
-                if isinstance(features, TableFeatures):
-                    trials.append(torch.stack(_table_scores(features, sums, x[chosen], x[public])))
+                rows = x[chosen], y[chosen], x[public], y[public]
+                if epsilon:
+                    trials.append(_noisy_scores(features, sums, *rows))
+                elif isinstance(features, TableFeatures):
+                    trials.append(_table_scores(features, sums, x[chosen], x[public]))
                 else:
-                    trials.append(
-                        torch.stack(_vector_scores(features, sums, x[chosen], y[chosen], x[public], y[public]))
-                    )
+                    trials.append(_vector_scores(features, sums, *rows))
             inside = (torch.arange(2 * size) < size).repeat(len(trials))
-            scores = max(torch.cat(trials, 1), key=lambda each: roc_auc_score(inside, each))
+            scores = max(map(torch.cat, zip(*trials, strict=False)), key=lambda each: roc_auc_score(inside, each))
             yield {
                 "summary": name,
                 "rows": size,

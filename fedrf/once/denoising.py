@@ -129,7 +129,7 @@ def regression(sums: NoisySums, basis: Basis, target: Tensor, task: str) -> Regr
     covariances, noise, variances = covariances / units, noise / units.square(), variances / units.square()
     covariance = None
     if sums.zz is None:
-        weights, explained, kept = _from_means(covariances, noise, variances, spread)
+        weights, explained, kept = _from_means(covariances, noise, variances, spread, task == "classification")
     else:
         gram, doubt = _gram(sums, centre, spread)
         covariance = spread.directions @ gram @ spread.directions.T
@@ -140,15 +140,14 @@ def regression(sums: NoisySums, basis: Basis, target: Tensor, task: str) -> Regr
     return Regression(weights * units, centre, means, explained * units.square(), covariance, kept)
 
 
-def _from_means(covariances: Tensor, noise: Tensor, variances: Tensor, spread: _Spread) -> tuple[Tensor, Tensor, float]:
+def _from_means(
+    covariances: Tensor, noise: Tensor, variances: Tensor, spread: _Spread, is_by_class: bool
+) -> tuple[Tensor, Tensor, float]:
     """Each label's covariance with z is denoised, and the target's spread stands in for the sources'."""
     along = spread.directions.T @ covariances
     across = covariances - spread.directions @ along
     shape = spread.expected[:, None]
     factor, evidence = _likeliest(along.square(), shape, noise)
-    # The directions together cannot explain more than all of a label.
-    factor = min(factor, float(variances.mean() * shape.square().sum() / shape.sum().square().clamp(min=1e-300)))
-    factor = max(factor, float(_FACTORS[0]))
     gains = factor * shape / (factor * shape + noise)
     gain_across = 1 / (1 + noise / (factor * _FLOOR * spread.typical))
     along, across, ridge = gains * along, gain_across * across, _RIDGE * spread.typical
@@ -157,6 +156,8 @@ def _from_means(covariances: Tensor, noise: Tensor, variances: Tensor, spread: _
     covariance = (own * along).sum(0)
     variance = (own.square() * shape).sum(0).clamp(min=1e-300)
     slope = (covariance / variance).minimum(_MOST_EXPLAINED * variances / covariance.clamp(min=1e-300))
+    if is_by_class:  # The nearest mean needs one metric for all classes.
+        slope = slope.median().expand_as(slope)
     weights = slope * (spread.directions @ own + across / ridge)
     worth = shape / (spread.variances[:, None] + ridge)
     kept = float((gains * worth).sum() / (worth.sum() * len(noise)).clamp(min=1e-300))

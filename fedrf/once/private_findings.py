@@ -7,7 +7,7 @@ from fedrf.once.features import TableFeatures
 from fedrf.once.findings import Source
 from fedrf.once.invitation import Invitation
 
-SWAMPED = 0.4  # A model is swamped if the noise has left less than this share of what its sources know.
+SWAMPED = 0.5  # A model is swamped if the noise has left less than this share of what its sources know.
 _WAY_OUT = "Ask the sources for a larger --epsilon or more rows, or invite with fewer columns"
 
 
@@ -28,7 +28,7 @@ def noise_notes(kept: float, classes: Sequence[str], task: str) -> list[str]:
     left = f"only about {kept:.0%}" if kept >= 0.01 else "nothing that can be told from chance"
     return [
         f"Privacy noise has swamped the model: of what the sources' rows could teach it, {left} is left. "
-        f"Do not rely on it. {_WAY_OUT}."
+        f"Use it only after a score on labelled rows. {_WAY_OUT}."
     ]
 
 

@@ -5,19 +5,21 @@ from dataclasses import replace
 from functools import reduce
 
 import torch
+from scipy.optimize import brentq
 from torch import Tensor
 
 from fedrf.once import denoising, least_squares
 from fedrf.once.basis import Basis
 from fedrf.once.denoising import Regression
 from fedrf.once.features import Features, TableFeatures, VectorFeatures
-from fedrf.once.fitting import NEIGHBOUR_ROWS, Fit, Linear, rows_for
+from fedrf.once.fitting import NEIGHBOUR_ROWS, Fit, Linear, pseudo_labels, rows_for, unit_margin
 from fedrf.once.logits import label_logits
 from fedrf.once.noisy_sums import NoisySums
 from fedrf.once.table_sums import TableSums
 from fedrf.once.vector_sums import VectorSums
 
 _MOST_EXPLAINED = 0.75  # Classes are believed to explain at most this share of a score's variance.
+_SHARPEST = 2.0  # A target that has shifted may never reach that score, so the factor on the logits stops here.
 _NOISE_FACTOR = 2  # The noise in the Gram matrix, and the labels' small variance, make noise count so much more.
 _SEEN_SHARE = 0.05  # A class that only private sources have matters once so much of the target seems to be of one.
 _SAMPLE_NUMBERS = 1 << 24
@@ -67,7 +69,15 @@ def _logits(found: Regression, z: Tensor, rows: float, task: str) -> Linear:
     share = (explained / variances.clamp(min=1e-12)).clamp(max=_MOST_EXPLAINED)
     if task == "classification" and len(means) != 2:
         # Normal classes with one covariance: the nearest mean, in the metric of the scores.
-        return centred.times(1 / means, means.log() - explained / (2 * means.square()))
+        # That metric takes all their variance for overlap. So the logits are sharpened until the target's rows expect
+        # of their class the score that the sources' rows have for theirs.
+        nearness = centred.times(1 / means, -explained / (2 * means.square()))
+        scores, wanted = nearness(z[: rows_for(len(means), len(z))]), float((explained / (2 * means)).sum())
+
+        def excess(factor: float) -> float:
+            return float(((factor * scores + means.log()).softmax(1) * scores).sum(1).mean()) - wanted
+
+        return nearness.times(_root(excess, 0.25, _SHARPEST), means.log())
     if found.covariance is not None and found.kept:
         covariance = rows * found.covariance
         sums = TableSums(rows, found.centre, means, covariance, covariance @ found.weights, rows * variances)
@@ -82,7 +92,36 @@ def _mixed(own: Linear, other: Linear, share: Tensor | float) -> Linear:
     return Linear(own.weights.double().lerp(other.weights, share), own.bias.double().lerp(other.bias, share))
 
 
-def _fit(sources: Sequence[NoisySums], features: Features, rows: Tensor, task: str) -> tuple[Fit, Linear]:
+def _adapted(model: Linear, z: Tensor, points: Tensor, basis: Basis) -> Linear | None:
+    """The model, half way to a ridge regression on the target's pseudo-labels, whose rows have no noise.
+
+    None if those labels add nothing. The mean confidence stays, since agreeing with its own labels earns it none.
+    """
+    labels, informative = pseudo_labels(model(z), points)
+    if not informative:
+        return None
+    mean, shares = z.mean(0), labels.double().mean(0)
+    centred, labels = z - mean, labels - shares
+    if len(z) < basis.width:
+        weights = centred.T @ torch.linalg.solve(centred @ centred.T + basis.columns * torch.eye(len(z)), labels)
+    else:
+        weights = torch.linalg.solve(centred.T @ centred + basis.columns * torch.eye(basis.width), centred.T @ labels)
+    own = Linear(weights, shares - mean @ weights)
+    mixed = _mixed(model.times(unit_margin(model(z))), own.times(unit_margin(own(z))), 0.5)
+    scores, wanted = mixed(z), float(model(z).softmax(1).amax(1).mean())
+    return mixed.times(_root(lambda factor: float((factor * scores).softmax(1).amax(1).mean()) - wanted, 1e-4, 1e2))
+
+
+def _root(rising: Callable[[float], float], low: float, high: float) -> float:
+    """Where a rising function is 0, or the nearer end."""
+    if rising(low) >= 0:
+        return low
+    return high if rising(high) <= 0 else brentq(rising, low, high, rtol=1e-4)
+
+
+def _fit(
+    sources: Sequence[NoisySums], features: Features, rows: Tensor, task: str, *, adapts: bool
+) -> tuple[Fit, Linear]:
     """The model, and its least-squares scores."""
     basis = Basis(features)
     rows = rows[: max(256, min(2 * NEIGHBOUR_ROWS, _SAMPLE_NUMBERS // basis.width))]
@@ -90,17 +129,25 @@ def _fit(sources: Sequence[NoisySums], features: Features, rows: Tensor, task: s
     total, shares = _pooled(sources, basis, task)
     found = denoising.regression(total, basis, z, task)
     logits, kept = _logits(found, z, total.rows, task), found.kept
-    if task == "classification" and len(total.counts) > 2 and total.zz is not None:
+    has_many_classes = task == "classification" and len(total.counts) > 2
+    if has_many_classes and total.zz is not None:
         # Many classes' least squares leans on weak directions, where sites differ. Their means alone do not.
         plain = denoising.regression(replace(total, zz=None), basis, z, task)
         logits, kept = _mixed(logits, _logits(plain, z, total.rows, task), 0.5), max(kept, plain.kept)
+    changed = step = 0.0
+    if adapts and has_many_classes and kept:
+        z = z[: rows_for(len(total.counts), NEIGHBOUR_ROWS)]
+        points = features.points(rows[: len(z)]) if isinstance(features, TableFeatures) else z.float()
+        if (adapted := _adapted(logits, z, points, basis)) is not None:
+            changed = float((adapted(z).argmax(1) != logits(z).argmax(1)).float().mean())
+            logits, step = adapted, 0.5
     model = Linear(*basis.on_features(*logits))
-    return Fit(model, 0.0, {}, shares, 0.0, kept), Linear(*basis.on_features(*_scores(found)))
+    return Fit(model, changed, {}, shares, step, kept), Linear(*basis.on_features(*_scores(found)))
 
 
-def fit(sources: Sequence[NoisySums], features: Features, rows: Tensor, task: str) -> Fit:
+def fit(sources: Sequence[NoisySums], features: Features, rows: Tensor, task: str, *, adapts: bool = True) -> Fit:
     """The model for a target with these ``rows``, from private sources alone."""
-    return _fit(sources, features, rows, task)[0]
+    return _fit(sources, features, rows, task, adapts=adapts)[0]
 
 
 def _lacked_by(sources: Sequence[TableSums | VectorSums]) -> Tensor:
@@ -123,7 +170,9 @@ def beside_exact_vectors(
     basis = Basis(features)
     exact = [each for each in sources.values() if isinstance(each, VectorSums)]
     if (is_new := _lacked_by(exact)).any():
-        joint = fit([NoisySums.of(each, basis) for each in sources.values()], features, rows, "classification")
+        joint = fit(
+            [NoisySums.of(each, basis) for each in sources.values()], features, rows, "classification", adapts=False
+        )
         if _finds(joint, is_new, features, rows):
             return joint
     kept = {}
@@ -151,11 +200,11 @@ def beside_exact(
     is_new = _lacked_by(exact)
     if task == "classification" and is_new.any():
         basis = Basis(features)
-        joint = fit([NoisySums.of(each, basis) for each in sources], features, rows, task)
+        joint = fit([NoisySums.of(each, basis) for each in sources], features, rows, task, adapts=False)
         if _finds(joint, is_new, features, rows):
             return joint
 
-    private_fit, scores = _fit(private, features, rows, task)
+    private_fit, scores = _fit(private, features, rows, task, adapts=False)
     pull = least_squares.pull_towards(scores, exact, losses, features, each_label=task == "multilabel")
     pull = pull if private_fit.kept else torch.zeros_like(pull)
     if task == "multilabel":
