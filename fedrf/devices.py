@@ -22,5 +22,7 @@ def to_device(tensor: Any, device: torch.device) -> Tensor:
     """It takes ``Keywords`` too. From pinned memory, a copy to a GPU runs while Python queues the next step."""
     if not isinstance(tensor, Tensor):
         return tensor.map(lambda each: to_device(each, device))
+    if tensor.device == device:
+        return tensor
     pinned = tensor.pin_memory() if tensor.is_cpu and device.type == "cuda" else tensor
     return pinned.to(device, non_blocking=tensor.is_cpu)

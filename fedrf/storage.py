@@ -126,9 +126,15 @@ def _packable(tensors: dict[str, Any], **texts: str) -> dict[str, Any]:
 
 def pack(tensors: dict[str, Any], **texts: str) -> bytes:
     """Tensors from any device, and texts as tensors of bytes, as safetensors."""
+    import safetensors.numpy
     import safetensors.torch
 
-    return safetensors.torch.save(_packable(tensors, **texts))
+    packable = _packable(tensors, **texts)
+    try:  # The bytes are the same, and the way through NumPy takes a quarter of the time for each tensor.
+        arrays = {name: value.numpy() for name, value in packable.items()}
+    except TypeError:  # NumPy has no bfloat16.
+        return safetensors.torch.save(packable)
+    return safetensors.numpy.save(arrays)
 
 
 def _save_with_checksum(path: Path, tensors: dict[str, Any]) -> None:

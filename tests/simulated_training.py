@@ -17,6 +17,7 @@ from fedrf.federation import client
 from fedrf.model import backbones, network
 from tests.bench.test_baselines import finished, model_of
 from tests.federations import IMAGES, QUICK, clients, fit
+from tests.own import parts
 from tests.release import cases
 from tests.release.test_release import EXPECTED, TRAINED, amended, close
 from tests.support import succeed
@@ -86,6 +87,32 @@ def test_no_step_waits_for_the_card(card, method):
         return len(card.operations), len(card.waits)
 
     (few, waits), (many, later_waits) = counts(1), counts(3)
+    assert many > few
+    assert later_waits == waits
+
+
+OWN = {
+    "a head, a loss and an optimiser": lambda: (parts.loaders(70), parts.seeded(parts.for_rows)),
+    "padded keywords": lambda: (parts.text_loaders(), {"extractor": parts.Words(), "optimizer": parts.with_schedule}),
+    "regression": lambda: ({name: TensorDataset(x, x[:, 0]) for name, (x, _) in ROWS.items()}, {"task": "regression"}),
+    "labels": lambda: ({name: TensorDataset(x, x > 0) for name, (x, _) in ROWS.items()}, {"task": "multilabel"}),
+    "series": lambda: (
+        {name: TensorDataset(x.view(-1, 2, 3), y) for name, (x, y) in ROWS.items()},
+        {"backbone": "series-cnn"},
+    ),
+}
+
+
+@pytest.mark.parametrize("case", OWN)
+def test_no_step_with_the_users_parts_waits_for_the_card(card, case):
+    def counts(steps):
+        data, given = OWN[case]()
+        settings = {name: given.pop(name) for name in ("task", "backbone") if name in given}
+        card.reset()
+        parts.fit(data, **given, settings=SHORT | settings | {"local_steps": steps, "device": "auto", "batch_size": 40})
+        return len(card.operations), len(card.waits)
+
+    (few, waits), (many, later_waits) = counts(3), counts(5)
     assert many > few
     assert later_waits == waits
 

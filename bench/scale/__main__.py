@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from bench.scale import clients, one_pass, summary, throughput
+from bench.scale import clients, one_pass, own_loop, stream, summary, throughput
 from bench.scale.plot import plot
 
 RESULTS = Path(__file__).parents[1] / "results"
@@ -68,13 +68,16 @@ def _machine() -> dict[str, Any]:
 
 
 def main() -> None:
-    parts = {"memory": memory, "passes": passes, "throughput": loop}
+    parts: dict[str, Any] = {"memory": memory, "passes": passes, "throughput": loop}
+    parts |= {"own-loop": lambda arguments: own_loop.measure(arguments.repeats)}
+    parts |= {"stream": lambda arguments: stream.measure(arguments.rows)}
     parts |= {f"summary-{kind}": summaries for kind in summary.KINDS}
     parser = argparse.ArgumentParser(prog="python -m bench.scale", description=__doc__)
     parser.add_argument("part", choices=[*parts, "plot"])
     parser.add_argument("--rows", type=int, default=10_000_000, help="of all clients together (default: 10⁷)")
     parser.add_argument("--formats", nargs="+", choices=clients.FORMATS, default=clients.FORMATS)
     parser.add_argument("--keep", type=Path, help="keep the made-up clients in this folder, and use those it has")
+    parser.add_argument("--repeats", type=int, default=3, help="of each timing of own-loop (default: 3)")
     arguments = parser.parse_args()
     if arguments.part == "plot":
         plot(RESULTS, RESULTS.parents[1] / "docs/img/scale_loop.png")
@@ -84,7 +87,10 @@ def main() -> None:
             parser.error("--rows must be 10,000 or more")
     elif arguments.rows < 1 or arguments.rows % (10 * one_pass.ROWS_PER_ROUND):
         parser.error(f"--rows must be a multiple of {10 * one_pass.ROWS_PER_ROUND:,}, so that a pass is whole rounds")
-    if shutil.disk_usage(tempfile.gettempdir()).free < 800 * arguments.rows:
+    if (
+        arguments.part not in ("own-loop", "stream")
+        and shutil.disk_usage(tempfile.gettempdir()).free < 800 * arguments.rows
+    ):
         parser.error(f"{tempfile.gettempdir()} needs {800 * arguments.rows / 1e9:.0f} GB free; set TMPDIR")
     rows = []
     for row in parts[arguments.part](arguments):

@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -17,8 +18,8 @@ CLASSES, SOURCES = 19, 3
 
 def convolutions() -> nn.Module:
     return nn.Sequential(
-        *(nn.Conv1d(15, 32, 5, padding=2), nn.BatchNorm1d(32), nn.ReLU()),
-        *(nn.Conv1d(32, 64, 5, stride=2, padding=2), nn.BatchNorm1d(64), nn.ReLU()),
+        *(nn.Conv1d(15, 16, 5, stride=2), nn.BatchNorm1d(16), nn.ReLU()),
+        *(nn.Conv1d(16, 32, 5, stride=2), nn.BatchNorm1d(32), nn.ReLU()),
         *(nn.AdaptiveAvgPool1d(1), nn.Flatten()),
     )
 
@@ -46,7 +47,7 @@ class Setting(NamedTuple):
         return self.batch * self.rounds * self.steps // 4
 
 
-WORKLOADS = {"1-D CNN": Workload(convolutions, (15, 64), 64), "MLP": Workload(perceptron, (256,), 256)}
+WORKLOADS = {"1-D CNN": Workload(convolutions, (15, 64), 32), "MLP": Workload(perceptron, (256,), 256)}
 SETTINGS = [
     Setting("source-only", 64, 40, 10),
     Setting("source-only", 1024, 8, 10),
@@ -62,67 +63,78 @@ def _clients(shape: tuple[int, ...], rows: int) -> list[tuple[Tensor, Tensor]]:
     return [(centres[y] + torch.randn(rows, *shape, generator=random), y) for y in labels]
 
 
-def plain_loop(workload: Workload, setting: Setting, x: Tensor, y: Tensor) -> int:
-    """Train on the pooled sources, and return the samples seen. Indexing tensors is faster than any ``DataLoader``."""
-    model = nn.Sequential(workload.build(), nn.Linear(workload.width, CLASSES))
+class UnitHead(nn.Module):
+    """The layers of fedrf's default head, as a user would write them."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.features, self.classes = nn.Linear(width, 128), nn.Linear(128, CLASSES)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.classes(8 * F.normalize(self.features(x), dim=1))
+
+
+def plain_loop(model: nn.Module, batch: int, x: Tensor, y: Tensor) -> Iterator[None]:
+    """Train on the pooled sources, and yield after each step. Indexing tensors is faster than any ``DataLoader``."""
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)
-    seen = 0
-    while seen < SOURCES * setting.rounds * setting.steps * setting.batch:
-        for index in torch.randperm(len(x)).split(setting.batch):
+    while True:
+        for index in torch.randperm(len(x)).split(batch):
             optimizer.zero_grad()
             F.cross_entropy(model(x[index]), y[index]).backward()
             optimizer.step()
-        seen += len(x)
-    return seen
+            yield
 
 
-def fit_call(workload: Workload, setting: Setting, clients: list[tuple[Tensor, Tensor]], *, own_head: bool) -> int:
-    """Every round of ``fedrf-adapt`` aligns here, and so its target trains too."""
+def race(workload: Workload, setting: Setting, clients: list[tuple[Tensor, Tensor]], head: str) -> dict[str, float]:
+    """Samples a CPU second of ``fit``, of a plain loop with the same head, and of one with a linear head.
+
+    The plain loops take their steps between ``fit``'s rounds, so that all meet the same machine, and that time is
+    taken off the call's. Every round of ``fedrf-adapt`` aligns here, and its target trains too.
+    """
     datasets = {str(number): TensorDataset(*each) for number, each in enumerate(clients[:-1])}
-    datasets["target"] = TensorDataset(clients[-1][0])
-    config = fedrf.Config(
-        method=setting.method, rounds=setting.rounds, local_steps=setting.steps, batch_size=setting.batch, warmup=0.0
-    )
-    parts: dict[str, Any] = {"head": nn.Linear(workload.width, CLASSES), "loss": F.cross_entropy} if own_head else {}
-    fedrf.fit(datasets, target="target", extractor=workload.build(), config=config, progress=False, **parts)
-    trainers = SOURCES + (setting.method != "source-only")
-    return trainers * setting.rounds * setting.steps * setting.batch
+    datasets["target"] = TensorDataset(*clients[-1])
+    method, batch, rounds, steps = setting
+    config = fedrf.Config(method=method, rounds=rounds, local_steps=steps, batch_size=batch, warmup=0.0)
+    heads: dict[str, nn.Module] = {"linear": nn.Linear(workload.width, CLASSES)}
+    heads |= {"same": UnitHead(workload.width)} if head == "default" else {}
+    x, y = (torch.cat(each) for each in zip(*clients[:-1], strict=True))
+    loops = {name: plain_loop(nn.Sequential(workload.build(), each), batch, x, y) for name, each in heads.items()}
+    seconds = dict.fromkeys(loops, 0.0)
 
+    def plain_steps(record: object) -> None:
+        for name, loop in loops.items():
+            start = time.process_time()
+            for _ in range(steps):
+                next(loop)
+            seconds[name] += time.process_time() - start
 
-def _rate(call: Callable[..., int], *arguments: Any, **options: Any) -> float:
+    parts: dict[str, Any] = {"extractor": workload.build(), "on_round": plain_steps}
+    if head == "own":
+        parts |= {"head": nn.Linear(workload.width, CLASSES), "loss": F.cross_entropy}
     start = time.process_time()
-    samples = call(*arguments, **options)
-    return samples / (time.process_time() - start)
+    fedrf.fit(datasets, target="target", config=config, progress=False, **parts)
+    ours = (time.process_time() - start - sum(seconds.values())) / (SOURCES + (method != "source-only"))
+    times = {"same": seconds["linear"]} | seconds | {"fit": ours}
+    return {name: rounds * steps * batch / each for name, each in times.items()}
 
 
-def compare(name: str, setting: Setting, repeats: int) -> dict[str, Any]:
-    """The three alternate, so that all meet the same machine. A short run of each comes first, and is not counted."""
+def compare(name: str, setting: Setting, head: str, repeats: int) -> dict[str, Any]:
     workload = WORKLOADS[name]
     clients = _clients(workload.shape, setting.rows)
-    x, y = (torch.cat(each) for each in zip(*clients[:-1], strict=True))
-    short = setting._replace(rounds=1, steps=1)
-    plain_loop(workload, short, x[: setting.batch], y[: setting.batch])
-    fit_call(workload, short, [(each[:64], labels[:64]) for each, labels in clients], own_head=False)
-    runs = [
-        (
-            _rate(fit_call, workload, setting, clients, own_head=True),
-            _rate(plain_loop, workload, setting, x, y),
-            _rate(fit_call, workload, setting, clients, own_head=False),
-        )
-        for _ in range(repeats)
-    ]
+    race(workload, setting._replace(rounds=1, steps=1), [(x[:64], y[:64]) for x, y in clients], head)  # The imports.
+    rates = [race(workload, setting, clients, head) for _ in range(repeats)]
     return {
         "network": name,
         "method": setting.method,
         "batch": setting.batch,
-        "plain_per_s": round(statistics.median(plain for _, plain, _ in runs)),
-        "own_head_ratio": round(statistics.median(own / plain for own, plain, _ in runs), 3),
-        "default_head_ratio": round(statistics.median(default / plain for _, plain, default in runs), 3),
+        "head": head,
+        "fit_per_s": round(statistics.median(each["fit"] for each in rates)),
+        "of_same_model": round(statistics.median(each["fit"] / each["same"] for each in rates), 3),
+        "of_linear_head": round(statistics.median(each["fit"] / each["linear"] for each in rates), 3),
         "repeats": repeats,
     }
 
 
 def measure(repeats: int) -> Iterator[dict[str, Any]]:
-    for name in WORKLOADS:
-        for setting in SETTINGS:
-            yield compare(name, setting, repeats)
+    for name, setting, head in product(WORKLOADS, SETTINGS, ("own", "default")):
+        yield compare(name, setting, head, repeats)

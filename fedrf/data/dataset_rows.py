@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 from fedrf.data.batches import Keywords, Unpacker
 from fedrf.data.loaders import FIRST_ROWS, LoaderRows
 from fedrf.data.rows import Batch, Rows, TensorRows
+from fedrf.devices import to_device
 from fedrf.errors import listing
 
 
@@ -53,6 +54,10 @@ class _Tensors(TensorRows):
     def __init__(self, x: Tensor, y: Tensor | None = None) -> None:
         super().__init__(x.detach())
         self.y = y
+
+    def take(self, index: Tensor) -> Batch:
+        x = self.x.index_select(0, index if self.x.is_cpu else to_device(index, self.x.device))
+        return Batch(x, None if self.y is None else self.y.index_select(0, index), index)
 
     def scan(self, batch_size: int) -> Iterator[Batch]:
         for start in range(0, len(self), batch_size):

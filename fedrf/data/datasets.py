@@ -27,7 +27,7 @@ from fedrf.data.site_data import SiteData
 from fedrf.data.survey import Survey, survey
 from fedrf.errors import InputError
 
-_SAMPLED_ROWS = 1024
+_SAMPLED_ROWS, _CHECKED_ROWS = 1024, 256
 
 
 @dataclass(frozen=True)
@@ -151,8 +151,8 @@ class DatasetData(SiteData):
     def _first_block(self) -> list[Batch]:
         rows = self._samples.rows
         if isinstance(rows, LoaderRows):
-            return rows.sample(_SAMPLED_ROWS // 4)
-        return [next(rows.scan(min(_SAMPLED_ROWS, rows_per_batch(rows.shape))))]
+            return rows.sample(_CHECKED_ROWS)
+        return [next(rows.scan(min(_CHECKED_ROWS, rows_per_batch(rows.shape))))]
 
     def _checked(self, batches: list[Batch] | None) -> Survey:
         file = _DatasetFile(self._name, self._samples, batches)

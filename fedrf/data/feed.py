@@ -104,11 +104,8 @@ class Feed:
             raise ValueError(f"{self.name} is a source, but has no labels.")
         if not self.has_classes:
             return y
-        if (
-            y.ndim != 1
-            or y.is_floating_point()
-            or not 0 <= (values := y.numpy()).min() <= values.max() < self.num_classes
-        ):
+        values = y.tolist()  # Between two steps, Python's own min and max are faster than a library's.
+        if y.ndim != 1 or y.is_floating_point() or min(values) < 0 or max(values) >= self.num_classes:
             raise ValueError(
                 f"Each label of {self.name} must be one whole number from 0 to {self.num_classes - 1}, but they are "
                 f"{y.dtype} of shape {tuple(y.shape[1:])}, from {y.min()} to {y.max()}."

@@ -160,7 +160,7 @@ class Client:
             loss, seen = self.method.adapt(self.local, Round.of(steps, learning_rate, request))
             found = self._sketch(seen) | self.method.report(self.local)
         else:
-            loss = self.local.supervised(steps, learning_rate).loss
+            loss = self.local.supervised(steps, learning_rate, sketches=False).loss
         return found | {"weights": self.model.weights(p for p in request.wanted if p in self.versions), "loss": loss}
 
     def _on_sketch(self, request: Request) -> dict[str, Any]:

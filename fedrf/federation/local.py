@@ -2,9 +2,10 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from fedrf.config import Config
 from fedrf.data.feed import Feed
 from fedrf.data.rows import Batch
 from fedrf.devices import to_device
-from fedrf.federation.objective import balanced_cross_entropy, plain_loss
+from fedrf.federation.objective import BalancedCrossEntropy, plain_loss
 from fedrf.federation.optimizer import Adam, OwnOptimizer
 from fedrf.federation.sketches import SKETCH_ROWS, random_features
 from fedrf.model.backbones import Jitter
@@ -33,6 +34,10 @@ class Progress(NamedTuple):
 
     loss: Tensor | None = None
     seen: Sequence[Batch] = ()
+
+
+def _loss_again(loss: Callable[..., Tensor], forward: Callable[[], Tensor], labels: Tensor | None) -> Tensor:
+    return loss(forward(), labels)
 
 
 class Local:
@@ -62,11 +67,21 @@ class Local:
         self.share_rows = SKETCH_ROWS if own.extractor is None and feed.loader is None else SHARE_ROWS
         self.memory: dict[str, Tensor] = {}
         self._head_outputs: Tensor | None = None
+        self._balanced: BalancedCrossEntropy | None = None
 
     def steps(
-        self, loss: Callable[..., Tensor] | None, count: int, learning_rate: float, *, training: bool = True
+        self,
+        loss: Callable[..., Tensor] | None,
+        count: int,
+        learning_rate: float,
+        *,
+        training: bool = True,
+        sketches: bool = True,
     ) -> Progress:
-        """Descend on ``loss(features, labels)``. Without a loss, the batches are only read for the next sketch."""
+        """Descend on ``loss(features, labels)``. Without a loss, the batches are only read for the next sketch.
+
+        Without ``sketches``, the loss must be ``label_loss``. No features are then kept, or made for the user's head.
+        """
         losses = []
         seen: deque[Batch] = deque(maxlen=max(1, SKETCH_ROWS // self.feed.batch_size))
         noise = self.noise if training else 0.0
@@ -76,11 +91,13 @@ class Local:
                 continue
             if (mode := training and len(batch.x) > 1) != self.model.training:  # Batch norm cannot learn from one row.
                 self.model.train(mode)
-            features = self._step_features(batch.x, noise)
-            seen.appendleft(batch._replace(x=features.detach(), y=batch.y if self.feed.has_classes else None))
+            forward = partial(self._step_features, batch.x, noise, sketches)
+            features = forward()
+            if sketches:
+                seen.appendleft(batch._replace(x=features.detach(), y=batch.y if self.feed.has_classes else None))
             if loss is not None:
                 labels = None if self.is_target else self.feed.labels(batch)
-                again = partial(self._loss_again, loss, batch.x, labels, noise)
+                again = partial(_loss_again, loss, forward, labels)
                 losses.append(self.optimizer.step(loss(features, labels), learning_rate, again))
         self.model.eval()
         self._head_outputs = None
@@ -90,23 +107,28 @@ class Local:
         self.optimizer.end_round(mean)
         return Progress(mean, list(seen))
 
-    def _step_features(self, x: Tensor, noise: float) -> Tensor:
+    def _step_features(self, x: Tensor, noise: float, sketches: bool) -> Tensor:
         """The outputs of the user's head do not follow from these features, so they are kept for ``label_loss``."""
         if not self.model.head_sees_all or self.is_target:
             return self.embed(x, noise)
-        features, self._head_outputs = self.read(x, noise)
-        return features
+        if sketches:
+            features, self._head_outputs = self.read(x, noise)
+            return features
+        with self._precision():
+            self._head_outputs = self.model.outputs(to_device(x, self.device))
+        return self._head_outputs
 
-    def _loss_again(self, loss: Callable[..., Tensor], x: Tensor, labels: Tensor | None, noise: float) -> Tensor:
-        return loss(self._step_features(x, noise), labels)
-
-    def supervised(self, count: int, learning_rate: float) -> Progress:
+    def supervised(self, count: int, learning_rate: float, *, sketches: bool = True) -> Progress:
         """Steps on the labels alone, as in the warm-up."""
-        return self.steps(None if self.is_target else self.label_loss, count, learning_rate * self.pace)
+        loss = None if self.is_target else self.label_loss
+        return self.steps(loss, count, learning_rate * self.pace, sketches=sketches)
+
+    def _precision(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, torch.bfloat16) if self.mixed_precision else nullcontext()
 
     def embed(self, x: Tensor, noise: float = 0.0) -> Tensor:
         """Unit-norm features, in float32 on the device."""
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.mixed_precision):
+        with self._precision():
             return self.model.embed(to_device(x, self.device), noise)
 
     def read(self, x: Tensor, noise: float = 0.0) -> tuple[Tensor, Tensor]:
@@ -114,7 +136,7 @@ class Local:
         if not self.model.head_sees_all:
             features = self.embed(x, noise)
             return features, self.model.classify(features)
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.mixed_precision):
+        with self._precision():
             return self.model.read(to_device(x, self.device), noise)
 
     @property
@@ -155,4 +177,6 @@ class Local:
             for batch in self.feed.sample(self.share_rows):
                 counts += torch.bincount(self.feed.labels(batch), minlength=len(counts))
             self.memory["prior"] = (counts / counts.sum()).to(self.device)
-        return balanced_cross_entropy(outputs.float(), labels, self.memory["prior"])
+        if self._balanced is None or self._balanced.prior is not self.memory["prior"]:
+            self._balanced = BalancedCrossEntropy(self.memory["prior"])
+        return self._balanced(outputs.float(), labels)

@@ -15,19 +15,25 @@ LABEL_SMOOTHING = 0.1
 Loss = Callable[[Tensor, Tensor], Tensor]
 
 
-def balanced_cross_entropy(logits: Tensor, labels: Tensor, prior: Tensor) -> Tensor:
+class BalancedCrossEntropy:
     """The client's own class shares are added to the logits, so the model need not learn them.
 
-    It then treats all classes alike, however rare one is, or absent from this client.
+    It then treats all classes alike, however rare one is, or absent from this client. Labels are smoothed towards
+    those shares, which unlike equal ones leaves the boundary of a rare class in place.
     """
-    log_probabilities = (logits + prior.log()).log_softmax(1)
-    # Smoothing towards the prior, unlike towards equal shares, leaves the boundary of a rare class in place.
-    smoothed = -(log_probabilities @ prior).mean()
-    return F.nll_loss(log_probabilities, labels).lerp(smoothed, LABEL_SMOOTHING)
+
+    def __init__(self, prior: Tensor) -> None:
+        self.prior = prior
+        self._offsets, self._smoothing = prior.log(), LABEL_SMOOTHING * prior
+
+    def __call__(self, logits: Tensor, labels: Tensor) -> Tensor:
+        # The targets need no gradient, so this form has the fewest kernels, which small batches feel.
+        targets = self._smoothing.expand_as(logits).scatter(1, labels[:, None], 1 - LABEL_SMOOTHING, reduce="add")
+        return ((logits + self._offsets).log_softmax(1) * targets.div_(-len(logits))).sum()
 
 
 def plain_loss(model: Model, task: str, own: Loss | None) -> Loss:
-    """The loss of outputs and labels, wherever ``balanced_cross_entropy`` does not apply."""
+    """The loss of outputs and labels, wherever ``BalancedCrossEntropy`` does not apply."""
 
     def users(outputs: Tensor, labels: Tensor) -> Tensor:
         assert own is not None

@@ -21,49 +21,53 @@ def _trained(model: nn.Module) -> dict[str, nn.Parameter]:
 
 
 class Adam:
-    """torch's fused update without ``torch.optim.Adam``, whose imports take seconds in every new process.
-
-    Attributes:
-        state: Tensors by name, made when a parameter first has a gradient.
-    """
+    """torch's fused update without ``torch.optim.Adam``, whose imports take seconds in every new process."""
 
     def __init__(self, model: nn.Module) -> None:
         self.parameters = _trained(model)
-        self.state: dict[str, Tensor] = {}
+        self._state: dict[str, tuple[Tensor, Tensor, Tensor]] = {}
 
     def step(self, loss: Tensor, learning_rate: float, again: Callable[[], Tensor] | None = None) -> Tensor:
         """Update the parameters that ``loss`` depends on, and return it without its graph."""
         gradients = torch.autograd.grad(loss, list(self.parameters.values()), allow_unused=True)
-        used = {name: each for name, each in zip(self.parameters, gradients, strict=True) if each is not None}
-        for name, gradient in used.items():
-            parameter = self.parameters[name]
+        updates = []
+        for (name, parameter), gradient in zip(self.parameters.items(), gradients, strict=True):
+            if gradient is None:
+                continue
             if gradient.stride() != parameter.stride():  # The fused update walks both in memory order.
-                used[name] = torch.empty_like(parameter).copy_(gradient)
-            if f"steps.{name}" not in self.state:
-                self.state[f"mean.{name}"] = torch.zeros_like(parameter)
-                self.state[f"square.{name}"] = torch.zeros_like(parameter)
-                self.state[f"steps.{name}"] = torch.zeros((), device=parameter.device)
-        means, squares, steps = ([self.state[f"{slot}.{name}"] for name in used] for slot in _SLOTS)
-        parameters: list[Tensor] = [self.parameters[name] for name in used]
-        with torch.no_grad():
-            adam(parameters, list(used.values()), means, squares, [], steps, lr=learning_rate, **_OPTIONS)
+                gradient = torch.empty_like(parameter).copy_(gradient)
+            updates.append((parameter, gradient, *(self._state.get(name) or self._start(name))))
+        if updates:
+            parameters, used, means, squares, steps = map(list, zip(*updates, strict=True))
+            with torch.no_grad():
+                adam(parameters, used, means, squares, [], steps, lr=learning_rate, **_OPTIONS)
         return loss.detach()
 
     def end_round(self, loss: Tensor) -> None:
         return None
 
+    def _start(self, name: str) -> tuple[Tensor, Tensor, Tensor]:
+        """A parameter's ``_SLOTS``, on its device and in its memory order. They are made with its first gradient."""
+        parameter = self.parameters[name]
+        steps = torch.zeros((), device=parameter.device)
+        self._state[name] = torch.zeros_like(parameter), torch.zeros_like(parameter), steps
+        return self._state[name]
+
     def state_dict(self, *, shares_memory: bool) -> dict[str, Any]:
-        return {f"adam.{key}": each.to("cpu", copy=not shares_memory).contiguous() for key, each in self.state.items()}
+        return {
+            f"adam.{slot}.{name}": value.to("cpu", copy=not shares_memory).contiguous()
+            for name, values in self._state.items()
+            for slot, value in zip(_SLOTS, values, strict=True)
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Copy a client's saved state in, each tensor with its parameter's device and memory order."""
+        """Take the optimiser's entries of a client's saved state."""
         _check_same(state, "")
-        self.state = {}
-        for key, value in ((key.removeprefix("adam."), each) for key, each in state.items() if key.startswith("adam.")):
-            slot, _, name = key.partition(".")
-            parameter = self.parameters[name]
-            place = torch.empty((), device=parameter.device) if slot == "steps" else torch.empty_like(parameter)
-            self.state[key] = place.copy_(value)
+        self._state = {}
+        for name in self.parameters:
+            if f"adam.steps.{name}" in state:
+                for slot, place in zip(_SLOTS, self._start(name), strict=True):
+                    place.copy_(state[f"adam.{slot}.{name}"])
 
 
 class OwnOptimizer:

@@ -112,7 +112,9 @@ class Model(nn.Module):
 
     def _pooled(self, unpooled: Tensor, x: Tensor) -> Tensor:
         assert self.pooling is not None
-        return F.normalize(self.extractor[2](self.pooling(unpooled, x)).float(), dim=1)
+        rows = self.extractor[2](self.pooling(unpooled, x)).float()
+        # The gradient of F.normalize takes twice the kernels, which a small network feels.
+        return rows * rows.square().sum(1, keepdim=True).add(1e-20).rsqrt()
 
     def embed(self, x: Tensor, noise: float = 0.0) -> Tensor:
         """Unit-norm features of what the frozen backbone puts out, or of raw samples where there is none."""
@@ -127,6 +129,10 @@ class Model(nn.Module):
             return self._pooled(unpooled, x), _widened(self.classifier(unpooled))
         features = self.embed(x, noise)
         return features, self.classify(features)
+
+    def outputs(self, x: Tensor) -> Tensor:
+        """Those of ``read`` alone."""
+        return _widened(self.classifier(self._unpooled(x))) if self.head_sees_all else self.classify(self.embed(x))
 
     def read_all(self, batches: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
         """``read`` of batches that may differ in length."""
@@ -166,7 +172,7 @@ class Model(nn.Module):
 
     def forward(self, x: Any = None, **keywords: Any) -> Tensor:
         x = self._input(x, keywords)
-        return self.read(self._after_backbone(x))[1].to(x.device)
+        return self.outputs(self._after_backbone(x)).to(x.device)
 
     def weights(self, parts: Iterable[str] = PARTS) -> dict[str, Tensor]:
         """The ``state_dict`` entries of some parts, less those that are frozen. They share storage with the model."""

@@ -22,7 +22,7 @@ class Pooling(NamedTuple):
         """In float32. Padding does not count where the batch ``x`` has an ``attention_mask``."""
         rows = features.float()
         if rows.ndim <= 2 or not self.axis:
-            rows = rows.reshape(len(rows), -1)
+            rows = rows.flatten(1) if rows.ndim > 1 else rows[:, None]
         else:
             rows = rows.movedim(self.axis, 1).flatten(2)
             mask = x.values.get("attention_mask") if isinstance(x, Keywords) else None

@@ -97,7 +97,7 @@ class Handshake:
         schema, notes = merge(descriptions, size, target, "regression" if own.free_labels else config.task)
         if shape is None and "series" in how and not images:
             shape = _series_shape(replies, schema, config)
-        else:
+        elif shape is None:
             schema = with_flags(schema, descriptions.values(), SMALLEST_GROUP, config.wide_columns)
         for note in notes:
             self.note(note)

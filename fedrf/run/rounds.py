@@ -60,7 +60,7 @@ def _score(client: Client, data: SiteData, schema: Schema, rows: Rows) -> Scores
         rows = Relabelled(client.feed.rows, rows.labels())
     size = min(client.feed.inference_rows, rows_per_batch((len(schema.classes),)))
     batches = (batch for batch in rows.scan(size) if batch.y is not None)
-    pairs: Any = ((model.read(batch.x.to(client.device))[1].cpu(), batch.y) for batch in batches)
+    pairs: Any = ((model.outputs(batch.x.to(client.device)).cpu(), batch.y) for batch in batches)
     if model.task == FREE_LABELS:
         return _of_free_labels(pairs, client.local.plain_loss, client.device)
     if not client.feed.has_classes:

@@ -18,8 +18,8 @@ def fit(data, *, settings=None, **parts):
 
 
 def seeded(build, *arguments):
-    with torch.random.fork_rng():
-        torch.manual_seed(0)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
         return build(*arguments)
 
 
