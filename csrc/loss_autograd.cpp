@@ -90,8 +90,14 @@ struct LossFunction : torch::autograd::Function<LossFunction> {
       if (!gradient.defined()) continue;
       Tensor factor = upstream;
       while (factor.dim() && factor.dim() < gradient.dim()) factor = factor.unsqueeze(-1);
-      if (!is_one) gradient = in_place ? gradient.mul_(factor) : gradient.mul(factor);
-      // Autograd rounds it to the input's dtype, and so only after a GradScaler's factor has applied.
+      // It is rounded to the input's dtype only after a GradScaler's factor has applied: by autograd, or on a device,
+      // where each launch counts, by the product itself.
+      if (in_place && !gradient.is_cpu() && gradient.scalar_type() != inputs[input].scalar_type()) {
+        Tensor rounded = at::empty(gradient.sizes(), inputs[input].options());
+        gradient = at::mul_out(rounded, gradient, factor);
+      } else if (!is_one) {
+        gradient = in_place ? gradient.mul_(factor) : gradient.mul(factor);
+      }
       results.push_back(std::move(gradient));
     }
     results.emplace_back();

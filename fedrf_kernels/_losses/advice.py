@@ -40,6 +40,8 @@ class BandwidthWatch:
             self._calls += 1
             return
         device = problem.x.device
+        if problem.rows < 2:  # A rank may hold none.
+            return
         if self._warned or not has_bandwidth(kernel) or device.type not in ("cpu", "cuda") or not eager(device):
             return
         if self._pending is not None and (self._pending[1] is None or self._pending[1].query()):

@@ -151,11 +151,14 @@ def _with_room_for_operands(kernel: str, shape: TileShape, tiles: Tiles) -> Tile
     split = shape.x_split or shape.omega_split
     if kernel == "product":
         return tiles._replace(frequencies=32, rows=64 if shape.omega_split else tiles.rows)
-    if kernel == "fused" or shape.width <= 64:
+    if kernel == "fused":
+        return tiles._replace(frequencies=32) if shape.width == FUSED_WIDTH else tiles
+    if shape.width <= 64:
         return tiles
     if split:
         tiles = tiles._replace(depth=min(tiles.depth, 32))
-    if shape.width > LONGEST_SUM.value:  # A long sum takes a second accumulator.
+    # A long sum takes a second accumulator, and a second plane of Ω takes as much.
+    if shape.width > LONGEST_SUM.value or shape.omega_split:
         tiles = tiles._replace(frequencies=min(tiles.frequencies, 64))
     if split and (shape.grouped or kernel == "weights"):
         tiles = tiles._replace(frequencies=32)

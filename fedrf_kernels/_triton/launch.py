@@ -102,6 +102,8 @@ class Operands(NamedTuple):
         sides = {"FREQUENCIES": tiles.frequencies, "ROWS": tiles.rows}
         depth = {} if kernel is fused_kernel else {"DEPTH": tiles.depth}
         options = sides | depth | {"num_warps": tiles.warps, "num_stages": tiles.stages} | constants
+        if kernel is weights_kernel:  # Left to itself, the assembler spills, so that more programs could run at once.
+            options["maxnreg"] = 255
         (self.launcher or run)(kernel, grid, self.x, self.omega, self.scale, *own, *sizes, *kinds, **options)
 
     def sums(self, phases: Tensor | None = None, keep: bool = False, moment: bool = False) -> Tensor:

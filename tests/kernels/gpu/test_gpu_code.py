@@ -99,7 +99,7 @@ def test_the_check_for_users_runs_with_few_packages_and_reports_a_fault(tmp_path
                 return exit.code
         assert status("--out", {str(tmp_path / "right.json")!r}) == 0
         assert status("--out", {str(tmp_path / "none.json")!r}, "--seconds", "0") == 2
-        launch.Operands.x_grad = lambda self, grad, out: out.fill_(1)
+        launch.Operands.x_grad = launch.Operands.product = lambda self, given, out: out.fill_(1)
         stages = gpu_check._stages
         gpu_check._stages = lambda *arguments: [next(stages(*arguments))]
         assert status("--out", {str(tmp_path / "wrong.json")!r}) == 1
