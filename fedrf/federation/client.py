@@ -80,9 +80,10 @@ class Client:
         holdout = 0 if self.is_target else config.holdout
         roles = {"hides_labels": self.is_target, "has_classes": own.has_classes(config)}
         self.feed = Feed(rows, name, task.num_classes, config.batch_size, holdout, config.seed, **roles)
-        if own.extractor is not None:  # The size of a sample says little about the memory that their network needs.
-            self.feed.inference_rows = min(self.feed.inference_rows, max(OWN_INFERENCE_ROWS, config.batch_size))
         self.local = Local(self.model, self.feed, config, len(task.sources), self.is_target, own)
+        if own.extractor is not None:  # The size of a sample says little about the time and memory that it costs.
+            self.feed.inference_rows = min(self.feed.inference_rows, max(OWN_INFERENCE_ROWS, config.batch_size))
+            self.local.limit_samples(self.schedule.source_steps * method.rounds * self.feed.batch_size)
         self.versions: dict[str, int] = {}
         self.received: dict[str, Tensor] = {}
         self.unadapted: dict[str, Tensor] = {}
@@ -195,7 +196,7 @@ class Client:
     @torch.no_grad()
     def _features(self, limit: int = SKETCH_ROWS) -> Iterator[Batch]:
         """A sample of the client's rows, with their features in place of ``x``."""
-        for batch in self.feed.sample(limit):
+        for batch in self.feed.sample(min(limit, self.local.look_rows)):
             yield batch._replace(x=self.local.embed(batch.x))
 
     @torch.no_grad()

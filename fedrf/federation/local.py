@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fedrf.config import Config
+from fedrf.config import SMALLEST_GROUP, Config
 from fedrf.data.feed import Feed
 from fedrf.data.rows import Batch
 from fedrf.devices import to_device
@@ -27,6 +27,7 @@ GENTLE_PACE = 1 / 3  # An extractor that starts from meaningful features gets th
 SHARE_ROWS = (
     1024  # Enough to estimate class shares, where loading a row or passing it through the user's network is dear.
 )
+FEWEST_SAMPLED = 256
 
 
 class Progress(NamedTuple):
@@ -47,6 +48,7 @@ class Local:
         memory: Tensors that are worked out once and then kept, in checkpoints too.
         balances: Whether the loss takes the client's class shares out of the logits.
         share_rows: The size of the sample from which class shares are estimated.
+        look_rows: The most rows of any other sample.
     """
 
     def __init__(
@@ -65,9 +67,16 @@ class Local:
         self.balances = own.has_classes(config) and own.loss is None
         self.plain_loss = plain_loss(model, config.task, own.loss)
         self.share_rows = SKETCH_ROWS if own.extractor is None and feed.loader is None else SHARE_ROWS
+        self.look_rows = SKETCH_ROWS
         self.memory: dict[str, Tensor] = {}
         self._head_outputs: Tensor | None = None
         self._balanced: BalancedCrossEntropy | None = None
+
+    def limit_samples(self, trained_rows: int) -> None:
+        """Keep the passes over samples a small share of a run that trains on this many rows, however short it is."""
+        fewest = max(FEWEST_SAMPLED, 2 * SMALLEST_GROUP * self.feed.num_classes * self.feed.has_classes)
+        self.look_rows = min(self.look_rows, max(fewest, trained_rows // 6))
+        self.share_rows = min(self.share_rows, max(fewest // 2, trained_rows // 24))
 
     def steps(
         self,
@@ -141,7 +150,7 @@ class Local:
 
     @property
     def _sample_rows(self) -> int:
-        return min(SKETCH_ROWS, max(64, SAMPLE_NUMBERS // torch.Size(self.feed.shape).numel()))
+        return min(self.look_rows, max(64, SAMPLE_NUMBERS // torch.Size(self.feed.shape).numel()))
 
     @cached_property
     def sample(self) -> Tensor:

@@ -204,3 +204,17 @@ def test_the_users_modules_and_random_numbers_are_left_alone():
     fit(data, extractor=perceptron(), head=head, optimizer=adam)
     assert same_weights(head, linear(16, 3))
     assert all(map(torch.equal, states, (generator.get_state(), torch.get_rng_state())))
+
+
+@pytest.mark.parametrize("method", ["source-only", "fedrf-plus"])
+def test_a_short_run_on_many_rows_passes_few_of_them_through_the_users_network(method):
+    passed = []
+    extractor = perceptron()
+    extractor.register_forward_pre_hook(lambda module, given: passed.append(len(given[0])))
+    data = datasets(5000)
+    fit(
+        {"a": data["a"], "target": TensorDataset(data["target"].tensors[0])},
+        extractor=extractor,
+        settings={"method": method},
+    )
+    assert sum(passed) < 5000
