@@ -232,14 +232,14 @@ def _files_in(folder: Path, visited: set[str]) -> Iterator[Path]:
 
 def _holds_images(path: Path, holds: str, images: list[Path], shards: list[Path]) -> bool:
     """What the other side ``holds`` decides, and no count of files. Arrays and tables may hold images too."""
-    if holds == "columns" or not (images and shards):
-        return holds != "columns" and bool(images)
-    if holds != "images":
+    if not (images and shards):
+        return bool(images)
+    if not holds:
         raise InputError(
             f"{path} has both images and {listing(file.name for file in shards)}, and a private file may not choose "
             "between them by their number. Move one kind away."
         )
-    return True
+    return holds == "images"
 
 
 def find_files(path: Path, format: str = "", holds: str | None = None) -> tuple[list[Path], list[str]]:

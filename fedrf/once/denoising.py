@@ -18,6 +18,7 @@ from fedrf.once.noisy_sums import NoisySums
 
 _FACTORS = torch.logspace(-7, 2, 37, dtype=torch.float64)  # The candidates for τ.
 _FLOOR = 0.1  # A source may vary by this share of the mean variance where the target does not vary at all.
+_GRAM_FLOOR = 0.01  # The same for the entries of the Gram matrix, of which most are near 0.
 _RIDGE = 30.0  # In mean variances. Without the sources' Gram matrix, only the target's strongest directions are sure.
 _UNEXPLAINED = 0.6  # The share of a label's variance that is taken for chance in the sources' own rows.
 _MOST_EXPLAINED = 0.8  # Without a Gram matrix, no score is believed to explain more of its label.
@@ -88,7 +89,13 @@ def _likeliest(squares: Tensor, shape: Tensor, noise: Tensor | float) -> tuple[f
 
 def _gains(seen: Tensor, shape: Tensor, noise: Tensor | float) -> Tensor:
     factor, _ = _likeliest(seen.square(), shape, noise)
-    return factor * shape / (factor * shape + noise).clamp(min=1e-300)
+    expected = factor * shape + _beyond_doubt(seen, noise)
+    return expected / (expected + noise).clamp(min=1e-300)
+
+
+def _beyond_doubt(seen: Tensor, noise: Tensor | float) -> Tensor:
+    """The square of what no noise explains. It joins what was expected, so that a plain surprise is believed."""
+    return (seen.abs() - 4 * noise**0.5).clamp(min=0).square()
 
 
 def label_means(sums: NoisySums, task: str) -> Tensor:
@@ -101,8 +108,8 @@ def label_means(sums: NoisySums, task: str) -> Tensor:
     if task == "multilabel":
         return means.maximum(least).minimum(1 - least)
     equal = 1 / len(means)
-    # A share is expected to lie about its own size from an equal one, or as far as it lies beyond all doubt.
-    expected = equal**2 / 2 + ((means - equal).abs() - 4 * noise.sqrt()).clamp(min=0).square()
+    # A share is expected to lie about its own size from an equal one.
+    expected = equal**2 / 2 + _beyond_doubt(means - equal, noise)
     shares = (equal + (means - equal) * expected / (expected + noise)).maximum(least)
     return shares / shares.sum()
 
@@ -169,7 +176,8 @@ def _gram(sums: NoisySums, centre: Tensor, spread: _Spread) -> tuple[Tensor, Ten
     assert sums.zz is not None
     own, noise = spread.variances.diag(), sums.zz_noise / sums.rows**2
     apart = spread.directions.T @ (sums.zz / sums.rows - centre.outer(centre)) @ spread.directions - own
-    gains = _gains(apart, spread.expected.outer(spread.expected), noise)
+    expected = spread.variances + _GRAM_FLOOR * spread.typical
+    gains = _gains(apart, expected.outer(expected), noise)
     values, vectors = torch.linalg.eigh(own + gains * apart)
     return vectors * values.clamp(min=0) @ vectors.T, gains * noise
 

@@ -129,6 +129,8 @@ def membership_risks(summary: Summary) -> Iterator[str]:
             f"it has fewer rows ({summary.rows:,}) than features ({width:,}), so whoever knows a row can tell for "
             "certain whether it is a member. --epsilon and --delta prevent that."
         )
+    elif summary.rows <= width:
+        yield f"it has fewer rows ({summary.rows:,}) than columns, so whoever knows a row can likely tell a member."
 
 
 def _guarantee(summary: Summary) -> str:

@@ -31,8 +31,8 @@ _lock = threading.Lock()  # Held for a few additions. One for all sketches leave
 class Sketch:
     """The mean feature vector of all rows seen so far: 2N numbers, however many rows.
 
-    Sums are held in float64, so a long stream loses no accuracy. It is not differentiable. Several threads may
-    update it.
+    It is Σᵢ wᵢ φ(xᵢ) / Σᵢ wᵢ. Sums are held in float64, so a long stream loses no accuracy.
+    It is not differentiable. Several threads may update it.
 
     Args:
         features: Sketches are comparable only if their features are equal. The sketch keeps a copy.
@@ -41,12 +41,16 @@ class Sketch:
         count: The number of rows of nonzero weight.
         metadata: The caller's own text, saved with the sketch.
 
-    >>> features = RandomFeatures(4, bandwidth=2.0)
-    >>> reference, today = Sketch(features), Sketch(features)
-    >>> for _ in range(10):
-    ...     _ = reference.update(torch.randn(100, 4))
-    >>> today.update(torch.randn(500, 4) + 1).distance(reference) > 0.1
-    True
+    Raises:
+        TypeError: If ``features`` is no ``RandomFeatures``.
+
+    Examples:
+        >>> features = RandomFeatures(4, bandwidth=2.0)
+        >>> reference, today = Sketch(features), Sketch(features)
+        >>> for _ in range(10):
+        ...     _ = reference.update(torch.randn(100, 4))
+        >>> today.update(torch.randn(500, 4) + 1).distance(reference) > 0.1
+        True
     """
 
     _is_from_earlier_release = True  # For one that torch.save kept whole before it had this attribute.
@@ -69,6 +73,7 @@ class Sketch:
 
     @property
     def fingerprint(self) -> str:
+        """That of its features. Two sketches can be merged or compared only if they share it."""
         return self._fingerprint
 
     @property
@@ -86,7 +91,22 @@ class Sketch:
 
     @torch.no_grad()
     def update(self, x: Tensor, weights: Tensor | None = None) -> Self:
-        """Add rows ``(n, dim)``, with optional weights ``(n,)``. A refused batch leaves the sketch as it was."""
+        """Add rows. A refused batch leaves the sketch as it was.
+
+        Args:
+            x: ``(n, dim)``, on any device. Rows of float32 over 32 bandwidths from the origin take the slower float64.
+            weights: ``(n,)``, not negative. By default each row has 1.
+
+        Returns:
+            This sketch.
+
+        Raises:
+            ValueError: If a shape does not fit, a value is not finite, or the sketch is private.
+
+        Examples:
+            >>> Sketch(RandomFeatures(4, bandwidth=2.0)).update(torch.randn(100, 4)).count
+            100
+        """
         if self._noise:
             raise ValueError("This sketch is private, and rows added now would not be. Update the original instead.")
         if isinstance(x, Tensor) and x.device != self.features._draw.tail.device:
@@ -136,7 +156,23 @@ class Sketch:
         return total
 
     def merge(self, other: "Sketch") -> "Sketch":
-        """A new sketch of the rows of both, with this one's metadata."""
+        """Join two sketches, as if one had seen all their rows.
+
+        Args:
+            other: A sketch with the same features.
+
+        Returns:
+            A new sketch, with this one's metadata.
+
+        Raises:
+            ValueError: If their features differ, or just one of them is private.
+
+        Examples:
+            >>> features = RandomFeatures(4, bandwidth=2.0)
+            >>> a, b = (Sketch(features).update(torch.randn(50, 4)) for _ in range(2))
+            >>> a.merge(b).count
+            100
+        """
         self._check_comparable(other, "merged")
         if self.count and other.count and bool(self._noise) != bool(other._noise):
             raise ValueError("A private sketch cannot be merged with a plain one, whose rows it would not protect.")
@@ -151,9 +187,22 @@ class Sketch:
         return merged
 
     def distance(self, other: "Sketch", *, unbiased: bool = False) -> float:
-        """The squared random-feature MMD between the two data sets, less what privacy noise adds on average.
+        """The squared random-feature MMD, less what privacy noise adds on average: ‖a − b‖² − 2N (v_a + v_b).
 
-        It may be negative if ``unbiased`` is set or a sketch is private.
+        Args:
+            other: A sketch with the same features.
+            unbiased: Whether to leave out each row's pair with itself.
+
+        Returns:
+            The distance. It may be negative if ``unbiased`` is set or a sketch is private.
+
+        Raises:
+            ValueError: If their features differ, or either has no row, or just one with ``unbiased``.
+
+        Examples:
+            >>> sketch = Sketch(RandomFeatures(4, bandwidth=2.0)).update(torch.randn(50, 4))
+            >>> sketch.distance(sketch)
+            0.0
         """
         self._check_comparable(other, "compared")
         sides = self._snapshot(), other._snapshot()
@@ -170,9 +219,25 @@ class Sketch:
     def privatize(self, *, epsilon: float, delta: float) -> "Sketch":
         """A new, (ε, δ)-differentially private sketch. Needs the extra ``[privacy]``.
 
-        It protects the replacement of one row. The row count and ``metadata`` are released as they
-        are. Features, bandwidth and any scaling of the rows must have been fixed without looking at
-        the data. Each call draws new noise and spends ε and δ again.
+        Replacing one of n rows moves the mean by at most 2/n, and the Gaussian noise is calibrated to that. The row
+        count and ``metadata`` are released as they are. Features, bandwidth and any scaling of the rows must have been
+        fixed without looking at the data. Each call draws new noise and spends ε and δ again.
+
+        Args:
+            epsilon: ε, above 0 and up to 100.
+            delta: δ, between 0 and 1, and well below 1/n.
+
+        Returns:
+            The private sketch. It takes no more rows.
+
+        Raises:
+            ValueError: If the bandwidth is a tensor, a row had a weight, or the sketch is empty or private already.
+            ImportError: Without OpenDP.
+
+        Examples:
+            >>> sketch = Sketch(RandomFeatures(4, bandwidth=2.0, num_frequencies=16)).update(torch.randn(1000, 4))
+            >>> sketch.privatize(epsilon=1, delta=1e-6).noise_variance > 0
+            True
         """
         if isinstance(self.features.bandwidth, Tensor):
             raise ValueError(
@@ -190,7 +255,14 @@ class Sketch:
         return private
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a safetensors file that holds the features too. An existing file is replaced whole or not at all."""
+        """Write a safetensors file that holds the features too.
+
+        Args:
+            path: An existing file is replaced whole or not at all.
+
+        Raises:
+            TypeError: If ``metadata`` holds anything but text.
+        """
         if not all(isinstance(text, str) for item in self.metadata.items() for text in item):
             raise TypeError("The keys and values of a sketch's metadata must be strings.")
         tensors = {f"features.{key}": value for key, value in self.features.state_dict().items()}
@@ -214,7 +286,24 @@ class Sketch:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        """Read what :meth:`save` wrote. Nothing is unpickled."""
+        """Read what ``save`` wrote, in this release or an earlier one. Nothing is unpickled.
+
+        Args:
+            path: The file.
+
+        Returns:
+            The sketch, with its features on the CPU.
+
+        Raises:
+            ValueError: If the file is no sketch, is damaged, or is of a later release.
+
+        Examples:
+            >>> import tempfile
+            >>> with tempfile.TemporaryDirectory() as folder:
+            ...     Sketch(RandomFeatures(4, bandwidth=2.0)).update(torch.randn(9, 4)).save(f"{folder}/a.sketch")
+            ...     Sketch.load(f"{folder}/a.sketch").count
+            9
+        """
         versions = [*_FORMAT_VERSIONS.values(), _PRIVATE_VERSION]
         with reading_tensors(path, _FORMAT, versions, "sketch") as (header, tensors):
             return cls._restore(header, tensors)

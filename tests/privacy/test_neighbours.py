@@ -9,7 +9,7 @@ import fedrf_kernels as fk
 from fedrf.data.formats import FORMATS
 from fedrf.once import invitation, summary
 from tests.privacy.neighbours import CASES, IMAGE_CASES, NAMES, ordinary
-from tests.support import refusal, succeed
+from tests.support import command, refusal, succeed
 
 PRIVATE = ("--epsilon", 50, "--delta", 1e-9)
 every_table = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
@@ -135,6 +135,38 @@ def test_a_first_line_that_may_be_a_row_is_not_released_as_a_header(tmp_path):
     assert "--no-header" in refusal("invite", path, "--ranges", tmp_path / "ranges.toml", "--out", tmp_path / "out")
 
 
+@pytest.mark.parametrize(
+    ("line", "is_header"),
+    [("0,1,label", True), (",a,b", True), ("a,b,c", True), ("71,83.4,class", False), ("2024-01-05,flu,", False)],
+)
+def test_a_header_is_judged_by_its_own_line(line, is_header, tmp_path, releases):
+    (path := tmp_path / "a.csv").write_text(f"{line}\n1,2,3\n4,5,6\n")
+    flags = "--bandwidth", 9, "--num-frequencies", 8, *PRIVATE, "--out", tmp_path / "out"
+    assert (command("sketch", path, *flags).status == 0) == is_header
+
+
+@pytest.mark.parametrize(
+    ("flags", "classes"), [((), ["2023"]), (("--class-level", 2), ["0", "1"]), (("--classes", "0,1"), ["0", "1"])]
+)
+def test_public_settings_choose_the_folders_of_the_classes(flags, classes, tmp_path, releases, monkeypatch):
+    monkeypatch.setattr("fedrf.run.once_steps.frozen_backbone", lambda config: Colour())
+    path = next(neighbours(IMAGE_CASES[1], tmp_path, replaces=False))
+    succeed("invite", path, "--backbone", "resnet18", "--out", tmp_path / "i")
+    succeed("summarize", path, "--invitation", tmp_path / "i", *flags, *PRIVATE, "--out", tmp_path / "s")
+    state = summary.FORMAT.load(tmp_path / "s")
+    assert state["classes"] == classes
+    assert float(state["sums"]["y"].sum()) * state["rows"] == pytest.approx(12)
+
+
+@pytest.mark.parametrize("case", IMAGE_CASES, ids=lambda case: case.name)
+def test_with_their_white_images_are_read_as_they_are_without_privacy(case, tmp_path, releases):
+    path = next(neighbours(case, tmp_path, replaces=True))
+    flags = "--bandwidth", 30, "--num-frequencies", 16
+    succeed("sketch", path, *flags, "--out", tmp_path / "plain")
+    succeed("sketch", path, *flags, "--white", 4095, *PRIVATE, "--out", tmp_path / "private")
+    torch.testing.assert_close(releases[0].vector, fk.Sketch.load(tmp_path / "plain").mean, atol=1e-5, rtol=0)
+
+
 @every_table
 def test_ordinary_rows_are_read_as_they_are_without_privacy(case, tmp_path, releases):
     path = next(neighbours(case, tmp_path, replaces=True))
@@ -147,11 +179,22 @@ def test_ordinary_rows_are_read_as_they_are_without_privacy(case, tmp_path, rele
 def test_a_summary_is_written_for_a_file_without_rows_and_its_owner_is_told_of_each_fault(tmp_path, releases):
     path = next(neighbours(CASES[0], tmp_path, replaces=False))
     succeed("invite", path, "--task", "regression", "--out", tmp_path / "i")
-    command = "summarize", path, "--invitation", tmp_path / "i", *PRIVATE, "--label-range", 0, 1, "--overwrite", "--out"
+    summarize = (
+        "summarize",
+        path,
+        "--invitation",
+        tmp_path / "i",
+        *PRIVATE,
+        "--label-range",
+        0,
+        1,
+        "--overwrite",
+        "--out",
+    )
     path.write_text(",".join(NAMES) + "\n")
-    assert "has no rows" in succeed(*command, tmp_path / "s").err
+    assert "has no rows" in succeed(*summarize, tmp_path / "s").err
     path.write_text(",".join(NAMES) + "\n1,2,0\n<LOD,2,1\n1,2\n1,2,50\n")
-    told = succeed(*command, tmp_path / "s").err
+    told = succeed(*summarize, tmp_path / "s").err
     assert all(words in told for words in ('"<LOD"', "1 of its rows cannot be read", "clipped to --label-range"))
     assert b"LOD" not in (tmp_path / "s").read_bytes()
 

@@ -16,10 +16,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from fedrf.data.formats import format_of, layout
+from fedrf.data.formats import format_of, is_image, layout
 from fedrf.data.formats.blocks import LABEL_NAMES, Block, DataFile, Names, Numbers, Selection, are_sparse
 from fedrf.data.formats.blocks import several_labels as label_columns
-from fedrf.data.formats.cells import is_missing, looks_numeric, natural, tidy, value_name
+from fedrf.data.formats.cells import DATE, is_missing, looks_numeric, natural, tidy, value_name
 from fedrf.data.formats.excel import only_sheet
 from fedrf.data.formats.json_lines import flatten
 from fedrf.data.formats.lines import lines_of, records_of
@@ -91,12 +91,20 @@ def _numbered_names(path: Path, options: PublicOptions) -> list[str]:
 
 def _check_header(path: Path, names: list[str], options: PublicOptions) -> None:
     """A header is released as it is. So refuse one that, judged by itself, may be a row."""
-    public = {*options.columns, *options.ignore, options.label, *label_columns(options), *LABEL_NAMES}
-    if any(name in public and len(name) > 1 and not looks_numeric(name) for name in names):
-        return
     values = {"true", "false", *(name.lower() for name in options.categories)}
-    cells = names[1:] if len(names) > 1 and not names[0] else names  # A saved index has no name.
-    if doubtful := [cell for cell in cells if looks_numeric(cell) or is_missing(cell) or cell.lower() in values]:
+
+    def may_be_value(cell: str) -> bool:
+        return looks_numeric(cell) or is_missing(cell) or cell.lower() in values or bool(DATE.fullmatch(cell))
+
+    if any(is_image(Path(name)) for name in names):
+        raise InputError(f"{path} seems to list images. Give their folder, or --like with a sketch of images.")
+    doubtful = list(filter(may_be_value, names))
+    if len(doubtful) < len(names):
+        # Beside a word, these reveal nothing: no name, as a saved index has, pandas' numbers, and public names.
+        counting = map(str, range(len(doubtful))) if set(names) & {*LABEL_NAMES, options.label} else ()
+        public = {"", *counting, *options.columns, *options.ignore, options.label, *label_columns(options)}
+        doubtful = [cell for cell in doubtful if cell not in public]
+    if doubtful:
         raise InputError(
             f"{path}: its first line has {quote(doubtful[0])}, and so may be a row, which must not be released as "
             "the names of columns. Pass --header yes, or --no-header and --columns with their number."
