@@ -23,7 +23,7 @@ class DataSet(NamedTuple):
 
 
 DATA_SETS = [
-    DataSet("tables/adult", (1, 1, 1), "auroc", ("--label", "income", "--missing", "mean")),
+    DataSet("tables/adult", (1, 1), "auroc", ("--label", "income", "--missing", "mean")),
     DataSet("activities/table", (0, 4), "accuracy", public=("--classes", *range(19))),
     DataSet("isolet", (0,), "accuracy", public=("--classes", *range(26))),
 ]
