@@ -2,6 +2,7 @@
 // them. fedrf_kernels/_losses/fused.py has the Python twin, and the second derivatives.
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/mul.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/autograd/graph_task.h>
 
@@ -84,6 +85,8 @@ struct LossFunction : torch::autograd::Function<LossFunction> {
     const bool in_place =
         !differentiable && !torch::autograd::get_current_graph_task_keep_graph() && is_plain(upstream);
     const bool is_one = in_place && upstream.is_cpu() && upstream.dim() == 0 && *upstream.const_data_ptr<float>() == 1;
+    const bool rounds_at_once =
+        !differentiable && !upstream.is_cpu() && !upstream.key_set().has_any(c10::functorch_transforms_ks);
     variable_list results;
     for (int input = 0; input < kKey; ++input) {
       Tensor& gradient = gradients[input];
@@ -92,7 +95,7 @@ struct LossFunction : torch::autograd::Function<LossFunction> {
       while (factor.dim() && factor.dim() < gradient.dim()) factor = factor.unsqueeze(-1);
       // It is rounded to the input's dtype only after a GradScaler's factor has applied: by autograd, or on a device,
       // where each launch counts, by the product itself.
-      if (in_place && !gradient.is_cpu() && gradient.scalar_type() != inputs[input].scalar_type()) {
+      if (rounds_at_once && gradient.scalar_type() != inputs[input].scalar_type()) {
         Tensor rounded = at::empty(gradient.sizes(), inputs[input].options());
         gradient = at::mul_out(rounded, gradient, factor);
       } else if (!is_one) {

@@ -21,7 +21,7 @@ def landmark_cases(request: SuiteOptions) -> Iterator[Case]:
         bandwidths = {"median": "median", "fixed": sigma, "3 bands": [sigma / 4, sigma, 4 * sigma]}
         for name, bandwidth in bandwidths.items():
             make = partial(fk.MMDLoss, bandwidth=bandwidth)
-            entries = [Entry(method, partial(make, method=method)) for method in ("landmarks", "exact")]  # type: ignore[arg-type]
+            entries = [Entry(method, partial(make, method=method)) for method in ("landmarks", "exact")]
             yield Case(name, request.samples(shape), entries, shape.facts())
 
 

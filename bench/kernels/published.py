@@ -126,7 +126,7 @@ def hsic(request: SuiteOptions, shape: Shape, classes: int = 10) -> PublishedLos
     x, sigma = request.samples(shape)[0], shape.dim**0.5
     targets = torch.nn.functional.one_hot(torch.arange(shape.n, device=request.device) % classes).float()
     options = {"bandwidth": sigma, "num_frequencies": shape.num_frequencies, "sampling": "orthogonal"}
-    features = fk.RandomFeatures(shape.dim, **options).to(request.device)  # type: ignore[arg-type]
+    features = fk.RandomFeatures(shape.dim, **options).to(request.device)
     omega, scale = features.omega.float(), features.scale
 
     def centred(x: Tensor) -> Tensor:

@@ -109,7 +109,7 @@ def _form(*arguments: Any) -> tuple[Tensor, ...]:
     with no_autocast(z.device), torch.no_grad():
         for start in range(0, len(z), step):
             some = (None if each is None else each[start : start + step] for each in tensors)
-            parts.append(_form_of_sets(*some, *options))  # type: ignore[arg-type, call-arg]
+            parts.append(_form_of_sets(*some, *options))  # type: ignore[arg-type]
     return tuple(torch.cat(each) for each in zip(*parts, strict=True))
 
 
@@ -175,7 +175,7 @@ def _curvature(inputs: Tensors, cotangents: dict[int, Tensor], kernel: str, unbi
         for j, columns in enumerate(parts):
             if not overlap(rows, columns):
                 continue
-            found = gradient(points[0][:, rows], points[0][:, columns], left[:, rows], points[2][:, columns], gammas)
+            found = gradient(points[0][:, rows], points[0][:, columns], left[:, rows], points[2][:, columns], points[3])
             z_parts[i] = z_parts[i] + found[0]
             z_parts[j] = z_parts[j] + found[1]
             left_parts[i] = left_parts[i] + found[2]

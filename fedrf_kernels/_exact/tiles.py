@@ -18,7 +18,7 @@ _NEAR = 1e-6  # A distance from products errs by eps·(|a|² + |b|²). Below thi
 class NearPairs(NamedTuple):
     """Pairs whose difference a matrix product would lose."""
 
-    index: tuple[Tensor, ...]
+    places: tuple[Tensor, ...]
     """Their set, row and column within a tile."""
     differences: Tensor
 
@@ -78,7 +78,7 @@ def _distance_tile(rows: slice, columns: slice, first: Tensor, second: Tensor, c
             yield NearPairs((sets, i, j), first[sets, i] - second[sets, j])
 
     for pairs in near():
-        squares[pairs.index] = pairs.differences.square().sum(1)
+        squares[pairs.places] = pairs.differences.square().sum(1)
     return Tile(rows, columns, left, right, squares, near)
 
 
@@ -92,12 +92,12 @@ def add_pulls(tile: Tile, slopes: Tensor, kernel: str, to_rows: Tensor, to_colum
             to_columns.baddbmm_(slopes.mT, left, alpha=factor)
         return
     for pairs in tile.near():
-        sets, i, j = pairs.index
-        pulls = 2 * slopes[pairs.index][:, None] * pairs.differences
+        sets, i, j = pairs.places
+        pulls = 2 * slopes[pairs.places][:, None] * pairs.differences
         to_rows.index_put_((sets, i), pulls, accumulate=True)
         if to_columns is not None:
             to_columns.index_put_((sets, j), -pulls, accumulate=True)
-        slopes[pairs.index] = 0
+        slopes[pairs.places] = 0
     to_rows.addcmul_(left, slopes.sum(2, keepdim=True), value=2).baddbmm_(slopes, right, alpha=-2)
     if to_columns is not None:
         to_columns.addcmul_(right, slopes.sum(1).unsqueeze(2), value=2).baddbmm_(slopes.mT, left, alpha=-2)

@@ -133,7 +133,7 @@ class FrequencyModule(nn.Module):
         ):
             self.bandwidth.detach().copy_(saved)  # An optimiser holds this tensor.
         else:
-            self.bandwidth = saved.abs().tolist() if saved.numel() else "median"
+            self.bandwidth = saved.abs().tolist() if saved.numel() else "median"  # type: ignore[assignment]
 
     def _load_frequencies(self, state_dict: dict[str, Any], prefix: str) -> None:
         own, numbers = self._frequencies, state_dict.pop(prefix + "recipe")

@@ -58,7 +58,7 @@ def pack(problem: Problem, sigmas: Tensor | None, settings: LossSettings, scale_
 
 
 def _unpack(inputs: Inputs, options: Options, backend: str) -> tuple[Problem, LossSettings]:
-    problem = Problem(*inputs[:6], options.classes, MIXES[options.mix], inputs.y_within)  # type: ignore[arg-type, call-arg]
+    problem = Problem(*inputs[:6], options.classes, MIXES[options.mix], inputs.y_within)
     draw = None if inputs.omega is None or inputs.tail is None else Draw(inputs.omega, inputs.tail)
     estimator = ESTIMATORS[options.estimator]
     return problem, LossSettings(
@@ -80,7 +80,7 @@ def composed_results(inputs: Inputs, options: Options, needs: Sequence[bool], ba
     for index, each in enumerate(inputs[:DIFFERENTIABLE]):
         if each is not None and each.is_floating_point():
             widened[index] = each.to(result_dtype(each.dtype))
-    moving = {index: widened[index] for index, need in enumerate(needs) if need}
+    moving = {index: each for index, each in enumerate(widened[:DIFFERENTIABLE]) if needs[index] and each is not None}
     if not moving:
         value, median = total({})[1]
         return value, median, [None] * len(needs)

@@ -59,7 +59,7 @@ class Problem(NamedTuple):
 
     def select(self, index: int | None) -> "Problem":
         """One set of a batch. The index None makes a batch of one."""
-        return Problem(*(None if each is None else each[index] for each in self[:6]), *self[6:])  # type: ignore[arg-type, call-arg, index]
+        return Problem(*(None if each is None else each[index] for each in self[:6]), *self[6:])
 
 
 class LossSettings(NamedTuple):

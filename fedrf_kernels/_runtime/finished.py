@@ -33,6 +33,8 @@ def with_gradients(
 
     The value may have one entry for each set, if the inputs that need a gradient have that leading dimension too.
     """
+    if torch.compiler.is_compiling() and not any(needs):
+        return tuple(compute(*inputs))  # The compiler would inline ``forward``, and miscount its arguments.
     return _Finished.apply(compute, curvature, tuple(needs), *inputs)
 
 

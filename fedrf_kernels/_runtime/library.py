@@ -10,9 +10,7 @@ from torch import Tensor
 LIBRARY = torch.library.Library("fedrf", "FRAGMENT")
 
 
-def define(
-    schema: str, implementation: Callable[..., Any], fake: Callable[..., Any], *tags: torch.Tag
-) -> Callable[..., Any]:
+def define(schema: str, implementation: Callable[..., Any], fake: Callable[..., Any], *tags: torch.Tag) -> Any:
     """Define an operator for all devices. Under ``vmap`` it runs once per member of the batch."""
     name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     LIBRARY.impl(name, implementation, "CompositeExplicitAutograd")

@@ -31,7 +31,7 @@ def main() -> None:
     args.out.mkdir(parents=True, exist_ok=True)
     for suite in args.suites:
         torch.manual_seed(0)
-        table, path = pd.DataFrame(SUITES[suite](args.data)), args.out / f"estimators_{suite}.csv"  # type: ignore[operator]
+        table, path = pd.DataFrame(SUITES[suite](args.data)), args.out / f"estimators_{suite}.csv"
         table.to_csv(path, index=False, float_format="%.4g", lineterminator="\n")
         print(table.to_string())
         if suite in FIGURES:

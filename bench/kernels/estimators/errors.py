@@ -87,8 +87,11 @@ def fixed(data: Path) -> Iterator[Row]:
     """100 of the digits against all of them, beside a minibatch of as many rows as a step of ours takes."""
     y = digits(data)
     x, ours = y[torch.randperm(len(y))[:100]], fk.MMDLoss(method="landmarks").against(y)
-    exact = partial(fk.mmd, bandwidth=ours.bandwidth)
-    losses = {"landmarks": ours, "minibatch of 256": lambda x: exact(x, y[torch.randperm(len(y))[:256]])}
+    exact = partial(fk.mmd, bandwidth=fk.median_bandwidth(y))
+    losses: dict[str, Loss] = {
+        "landmarks": ours,
+        "minibatch of 256": lambda x: exact(x, y[torch.randperm(len(y))[:256]]),
+    }
     truth = outcome(partial(exact, y=y), x)
     for name, loss in losses.items():
         yield {"method": name} | errors_of([outcome(loss, x) for _ in range(100)], truth)

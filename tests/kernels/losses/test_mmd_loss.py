@@ -51,7 +51,7 @@ def test_the_number_of_frequencies_follows_the_width_and_survives_saving():
     assert loss(x, x + 1) == fresh(x, x + 1) == fk.rf_mmd(x, x + 1, num_frequencies=4096, sampling="orthogonal", seed=4)
 
 
-@pytest.mark.slow
+@pytest.mark.ci
 def test_a_compiled_loss_chooses_as_the_eager_one_does():
     torch.compiler.reset()
     loss, eager = fk.MMDLoss(num_frequencies=32), fk.MMDLoss(num_frequencies=32)

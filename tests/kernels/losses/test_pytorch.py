@@ -66,7 +66,17 @@ def test_one_compilation_serves_every_instance_seed_and_resample(sampling):
                 eager.resample()
 
 
-@pytest.mark.slow
+@pytest.mark.parametrize("method", ["exact", "landmarks", "random"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_compiles_where_nothing_needs_a_gradient(method, dtype):
+    torch.compiler.reset()
+    loss = fk.MMDLoss(method=method).eval()
+    x, y = torch.randn(90, 3, dtype=dtype, requires_grad=True), torch.randn(80, 3, dtype=dtype)
+    with torch.no_grad():
+        torch.testing.assert_close(torch.compile(loss, fullgraph=True, backend="eager")(x, y), loss(x, y))
+
+
+@pytest.mark.ci
 def test_compiles_with_weights_and_labels(loss):
     def call(x, y, weights, soft):
         return loss(x, y, x_weights=weights, x_labels=torch.arange(x.shape[0]) % 3, y_labels=soft, unbiased=True)
@@ -85,7 +95,17 @@ def test_the_sketch_compiles_on_every_back_end(backend, device):
     assert_within(value_and_gradients(compiled, x, omega), value_and_gradients(sketch, x, omega), 1e-6)
 
 
-@pytest.mark.slow
+@pytest.mark.ci
+def test_inductor_draws_landmarks_as_the_eager_loss_does():
+    ours, eager = fk.MMDLoss(method="landmarks"), fk.MMDLoss(method="landmarks")
+    ours.compile(fullgraph=True)
+    x, y = torch.randn(300, 20, requires_grad=True), torch.randn(200, 20) + 1
+    gradients = [[torch.autograd.grad(loss(x, y), x)[0] for _ in range(2)] for loss in (ours, eager)]
+    torch.testing.assert_close(*gradients)
+    assert not torch.equal(*gradients[0])
+
+
+@pytest.mark.ci
 def test_inductor_follows_resampling_and_never_warns():
     ours, eager = fk.RFMMDLoss(bandwidth=1e4), fk.RFMMDLoss(bandwidth=1e4)
     both = torch.compile(lambda x, y: ours(x, y) * 1e7 + fk.mmd(x, y) + fk.rf_mmd(x, y), fullgraph=True, dynamic=True)

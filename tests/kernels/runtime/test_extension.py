@@ -98,7 +98,7 @@ PyMODINIT_FUNC PyInit_fedrf_native() { return PyModule_Create(&definition); }
 """
 
 
-@pytest.mark.slow
+@pytest.mark.ci
 def test_a_killed_build_and_simultaneous_first_calls_succeed(tmp_path):
     """The real loader, on a source that compiles quickly, from an environment that was not activated."""
     (tmp_path / "csrc").mkdir()
@@ -143,11 +143,13 @@ OTHER_SETS = [[], ["-DFEDRF_EMULATE_AVX512"], _extension.INSTRUCTION_SETS["AVX51
 
 @pytest.mark.parametrize(
     "flags",
-    [_extension.INSTRUCTION_SETS["AVX2"], *OTHER_SETS] if X86 else [[]],
+    [_extension.INSTRUCTION_SETS["AVX2"], *(pytest.param(each, marks=pytest.mark.slow) for each in OTHER_SETS)]
+    if X86
+    else [[]],
     ids=lambda flags: flags[0] if flags else "portable",
 )
 @pytest.mark.parametrize("check", CHECKS)
-@pytest.mark.slow
+@pytest.mark.ci
 def test_each_instruction_set_under_address_sanitizer(flags, check, tmp_path):
     compile_check(os.environ.get("CXX", "c++"), check, tmp_path / "check", "-fsanitize=address", *flags)
     needs = next((name for name, known in _extension.INSTRUCTION_SETS.items() if known == flags), None)
