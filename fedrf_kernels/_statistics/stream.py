@@ -16,14 +16,13 @@ from .._losses.groups import unbiased_gain
 from .._losses.problem import check_weights
 from .._runtime.checks import check_finite
 from .._runtime.files import reading_tensors, write_tensors
-from .._runtime.modes import result_dtype, widest_dtype
-from .._sketch.function import centered_sketch
+from .._runtime.modes import result_dtype
 from .privacy import add_gaussian_noise
+from .row_sums import sum_of_features
 
 _FORMAT = "fedrf-sketch"
 _FORMAT_VERSIONS = {"independent": "1", "orthogonal": "2"}  # The second holds the recipe of Ω in its place.
 _PRIVATE_VERSION = "3"  # Either of those, with noise on sums in which no row has changed another.
-_NEAR = 32  # Within so many bandwidths of the origin, float32 has a row's phases to about 1e-5.
 _ROUNDING = 1e-6  # Added to the sensitivity, for what float32 rounding moves besides the replaced row.
 _lock = threading.Lock()  # Held for a few additions. One for all sketches leaves them free to be copied and pickled.
 
@@ -119,7 +118,7 @@ class Sketch:
             raise ValueError("weights must be finite and not negative.")
         if len(x) == 0:
             return self
-        batch = self._sum_of(x, column)
+        batch = sum_of_features(self.features, x, column)
         if not batch.isfinite().all():
             check_finite("x", x if column is None else x.where(column != 0, 0))
             raise ValueError(f"x is too large for {x.dtype} at this bandwidth: its phases overflow.")
@@ -133,27 +132,6 @@ class Sketch:
             self.count += count
             self._weighted |= column is not None
         return self
-
-    def _sum_of(self, x: Tensor, weights: Tensor | None) -> Tensor:
-        """Σ wᵢ φ(xᵢ), with each row's term computed from that row alone, as the bound of ``privatize`` needs.
-
-        A centre taken from the rows would save float32's digits, but one wild row could move it, and so all terms.
-        Instead, a row that is far from the origin goes through float64.
-        """
-        omega, scale = self.features._draw.omega, self.features._scale(widest_dtype(x.device))
-        parts = [(x, weights)]
-        if x.dtype == torch.float32 and (is_far := x.norm(dim=1) * scale.median().float() > _NEAR).any():
-            wide = x.device if widest_dtype(x.device) == torch.float64 else torch.device("cpu")
-            parts = [
-                (x[~is_far], None if weights is None else weights[~is_far]),
-                (x[is_far].to(wide).double(), None if weights is None else weights[is_far].to(wide)),
-            ]
-        total = torch.zeros_like(self._sum)
-        for rows, own in parts:
-            if len(rows):
-                part = centered_sketch(rows, omega.to(rows.device), own, scale.to(rows.device), None)[0].cpu().double()
-                total += part * len(rows) if own is None else part
-        return total
 
     def merge(self, other: "Sketch") -> "Sketch":
         """Join two sketches, as if one had seen all their rows.

@@ -38,7 +38,10 @@ class Case(NamedTuple):
 def ordinary(case, random):
     if case.rows:
         return case.rows(random)
-    return [[round(random.uniform(1, 4), 3), int(random.integers(20, 90)), row % 2] for row in range(40)]
+    # With three decimals, each weight could as well have a separator of thousands.
+    return [
+        [(10 * int(random.integers(100, 400)) + 1) / 1000, int(random.integers(20, 90)), row % 2] for row in range(40)
+    ]
 
 
 def _text(header, line):

@@ -203,10 +203,8 @@ def test_a_summary_is_written_for_a_file_without_rows_and_its_owner_is_told_of_e
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
 def test_no_wild_row_moves_a_sketch_in_python_beyond_its_bound(sampling, dtype):
     features = fk.RandomFeatures(64, bandwidth=8.0, num_frequencies=64, sampling=sampling)
-    x = torch.randn(200, 64, generator=torch.Generator().manual_seed(0)).to(dtype)
-    x[0, 0] = 1e20
-    first = fk.Sketch(features).update(x).mean
-    for row in range(1, len(x)):
-        other = x.clone()
-        other[row, 0] = 1e20
-        assert (fk.Sketch(features).update(other).mean - first).norm() <= 2 / len(x)
+    x = torch.randn(60, 64, generator=torch.Generator().manual_seed(0)).to(dtype)
+    for row in range(len(x)):
+        before = fk.Sketch(features).update(x).mean
+        x[row, 0] = 1e20
+        assert (fk.Sketch(features).update(x).mean - before).norm() <= 2 / len(x)
