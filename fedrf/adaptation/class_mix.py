@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedrf.evaluation.priors import SMALLEST_SHARE, bias_for
+from fedrf.evaluation.priors import SMALLEST_SHARE
 
 RIDGE = 100.0  # The penalty is this many times the part of the target's sketch that no mix explains.
 RARE = 0.4  # A class is rare if it has at most this fraction of an equal share.
@@ -80,31 +80,14 @@ def fit_shares(columns: np.ndarray, wanted: np.ndarray, total: float) -> np.ndar
     return shares * total / shares.sum()
 
 
-def has_rare_class(counts: Tensor) -> bool:
-    return bool(counts.min() * len(counts) <= RARE * counts.sum())
+def has_rare_class(mix: Tensor) -> bool:
+    return bool(mix.min() * len(mix) <= RARE * mix.sum())
 
 
-def logit_offsets(labels: Tensor, counts: Tensor) -> Tensor:
+def logit_offsets(labels: Tensor, sources_mix: Tensor) -> Tensor:
     """What to add to the logits in training, so that the model need not learn the pseudo-labels' shares.
 
-    Neighbours favour large classes. That is good for accuracy, so nothing is added unless the sources' ``counts``
-    show a rare class: finding it is then the task.
+    Neighbours favour large classes. That is good for accuracy, so nothing is added unless the sources
+    have a rare class: finding it is then the task.
     """
-    return (labels.mean(0) + SMALLEST_SHARE / len(counts)).log() * has_rare_class(counts)
-
-
-def pull_to_sources(mix: Tensor, counts: Tensor, error_rate: float) -> float:
-    """How far, from 0 to 1, to assume that the target has the sources' mix after all.
-
-    A classifier that errs on a share e of the rows misjudges the mix by up to e. The further a gap lies below that,
-    the likelier it is its bias, and worth correcting. A rare class is never pulled: a classifier that treats all
-    classes alike rightly predicts it more often than it occurs.
-    """
-    gap = float((mix - counts / counts.sum()).abs().sum() / 2)
-    return 0.0 if has_rare_class(counts) else max(0.0, 1 - gap / max(error_rate, 1e-6))
-
-
-def balanced(labels: Tensor, mix: Tensor) -> Tensor:
-    """Soft labels with one factor for each class, so that their mean is ``mix``."""
-    logits = labels.clamp(min=1e-8).log()
-    return (logits + bias_for(logits, mix)).softmax(1)
+    return (labels.mean(0) + SMALLEST_SHARE / len(sources_mix)).log() * has_rare_class(sources_mix)

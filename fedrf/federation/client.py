@@ -165,7 +165,7 @@ class Client:
         return found | {"weights": self.model.weights(p for p in request.wanted if p in self.versions), "loss": loss}
 
     def _on_sketch(self, request: Request) -> dict[str, Any]:
-        return self._sketch(self._features()) | self.method.report(self.local)
+        return self._sketch(self._features(self.method.sketched_rows())) | self.method.report(self.local)
 
     def _on_conclude(self, request: Request) -> dict[str, Any]:
         found = self.method.conclude(self.local) if self.is_target else {}

@@ -55,6 +55,8 @@ class Codec:
             "loss": torch.empty(()),
             "tally": empty_tally(task.num_classes),
             "mix": torch.empty(task.num_classes),
+            "trial": torch.empty(2),
+            "experience": torch.empty(3),
             "changed": torch.empty(()),
         }
         if isinstance(model.scaler, Scaler):
@@ -116,6 +118,8 @@ def _check_tensors(tensors: dict[str, Tensor], spec: Mapping[str, Tensor]) -> No
                 raise NotFinite(f"{name} holds NaN or infinity")
         if name in ("rows", "counts", "tally", "mix") and bool((value < 0).any()):
             raise BadMessage(f"{name} is negative")
+        if name in ("mix", "trial") and bool((value.abs() > 1.01).any()):
+            raise BadMessage(f"{name} holds a share above 1")
     if ("sketch" in tensors) != ("counts" in tensors):
         raise BadMessage("it holds only one of a sketch and its counts")
     if "sketch" in tensors and float(tensors["sketch"].norm(dim=1).max()) > 1.01:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from fedrf.adaptation.pseudo_labels import Experience
 from fedrf.config import SMALLEST_GROUP
 from fedrf.evaluation.tally import is_no_better_than_chance, scores_of
 from fedrf.evaluation.warnings import MOST_CLIENTS_COMPARED, chance_note, change_notes
@@ -40,6 +41,10 @@ def after_warmup(server: Server) -> dict[str, Any]:
     if names:
         wholes = torch.stack([server.sketches[name].whole() for name in names]).double()
         found["pairwise_distances"] = {"clients": names, "mmd": (wholes - wholes[:, None]).square().sum(2).tolist()}
+    if trials := [server.trials[name] for name in server.task.sources if name in server.trials]:
+        mixes, outcomes = map(torch.stack, zip(*trials, strict=True))
+        experience = Experience.of(mixes, *outcomes.mean(0).tolist())
+        found["experience"] = experience._asdict() | {"mix": experience.mix.tolist()}
     sources = pool(server.source_sketches())
     # Sites of the first release send no class counts, so the rows behind their sketches must do.
     lacks_mix = server.findings["source_mix"] is None and server.method.sketches_by_class

@@ -77,12 +77,17 @@ class Request(Message):
         round: The round, which sets the learning rate and tells the warm-up from adaptation.
         wanted: The parts of the model to send back.
         merged: For each part, the last version on which this client's work reached an average.
+        mix: For a source, the class shares by which the target wants its rows weighted. For the target, the mean of
+            the sources' shares.
+        experience: For the target, the three numbers of the sources' ``Experience``.
     """
 
     action: str
     round: int
     wanted: list[str] = field(default_factory=list)
     merged: dict[str, int] = field(default_factory=dict)
+    mix: Tensor | None = None
+    experience: Tensor | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,8 +99,10 @@ class Reply(Message):
         loss: Its mean loss in this round.
         moments: Statistics of each column, for scaling.
         tally: A source's held-out rows, counted by class and outcome.
-        mix: The target's estimate of its class shares; all 0 if it cannot tell them from the sources'. From a source,
-            the prior that makes the model's probabilities fit its labels.
+        mix: Class shares. In the rounds, a source's own, or the target's weights for the sources' rows. At the end, the
+            target's estimate, all 0 if it cannot tell them from the sources'; or from a source, the prior that makes
+            the model's probabilities fit its labels.
+        trial: What label propagation does to a source's own rows: its cost, and the neighbours' agreement.
         changed: The share of the target's predictions that adaptation changed.
     """
 
@@ -104,6 +111,7 @@ class Reply(Message):
     moments: Tensor | None = None
     tally: Tensor | None = None
     mix: Tensor | None = None
+    trial: Tensor | None = None
     changed: Tensor | None = None
 
 
@@ -121,8 +129,7 @@ def traffic_of(message: Message, size: int) -> Counter[str]:
     """The ``size`` bytes of a message by kind. Headers, losses and scores count as ``other``."""
     traffic: Counter[str] = Counter()
     for name, value in tensors_of(message).items():
-        traffic[next((kind for kind, names in TRAFFIC_KINDS.items() if part_of(name) in names), "other")] += (
-            value.nbytes
-        )
+        kind = next((kind for kind, names in TRAFFIC_KINDS.items() if part_of(name) in names), "other")
+        traffic[kind] += value.nbytes
     traffic["other"] += size - traffic.total()
     return traffic

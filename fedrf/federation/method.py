@@ -5,24 +5,39 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from fedrf.adaptation.pseudo_labels import Experience
 from fedrf.config import Config
 from fedrf.devices import to_device
 from fedrf.federation.local import Local, Progress
 from fedrf.federation.messages import Request, Sketches
+from fedrf.federation.sketches import SKETCH_ROWS
 from fedrf.model.network import Model
 from fedrf.model.parts import OwnParts
 
 
 class Round(NamedTuple):
-    """What a client has for one round: ``peer`` is the other side's sketch."""
+    """What a client has for one round. ``peer`` is the other side's sketch; see ``Request`` for the rest."""
 
     steps: int
     learning_rate: float
     peer: Sketches | None
+    mix: Tensor | None = None
+    experience_of_sources: Tensor | None = None
 
     @classmethod
     def of(cls, steps: int, learning_rate: float, request: Request) -> "Round":
-        return cls(steps, learning_rate, request.sketches)
+        return cls(steps, learning_rate, request.sketches, request.mix, request.experience)
+
+    @property
+    def experience(self) -> Experience | None:
+        if self.mix is None or self.experience_of_sources is None:
+            return None
+        return Experience(self.mix, *self.experience_of_sources.tolist())
+
+    def tensors(self) -> dict[str, Tensor]:
+        """All that the request has brought, by name."""
+        fields = self._asdict() | (self.peer._asdict() if self.peer else {})
+        return {name: value for name, value in fields.items() if isinstance(value, Tensor)}
 
 
 class Method:
@@ -33,7 +48,8 @@ class Method:
     Attributes:
         adapts: Whether the warm-up ends. If it does not, no sketch is sent and the target never trains.
         sources_rest: Whether the target adapts alone, from what the sources sent when the warm-up ended.
-        sources_go_on: Whether the sources train and are averaged as in the warm-up, whatever the target does.
+        sources_go_on: Whether the sources are averaged as in the warm-up. They get the target's sketch only if it
+            sends class weights.
         sketches_by_class: Whether a source sends one sketch for each class.
         rounds: How many there are, the warm-up included.
     """
@@ -85,6 +101,10 @@ class Method:
     def goes_alone(self, local: Local) -> bool:
         """Whether a target keeps its own model, though the sources go on and send it theirs."""
         return False
+
+    def sketched_rows(self) -> int:
+        """How many of its rows a client sketches when the warm-up ends."""
+        return SKETCH_ROWS
 
     def report(self, local: Local) -> dict[str, Any]:
         """Fields that a client adds to each ``Reply`` that holds its sketch."""

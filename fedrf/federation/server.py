@@ -7,8 +7,10 @@ from copy import copy
 from enum import StrEnum
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from fedrf.adaptation.pseudo_labels import Experience
 from fedrf.errors import InputError, MissingClients
 from fedrf.evaluation.shifts import MOST_SITES
 from fedrf.federation.channel import Channel, Exchange, ask_until
@@ -49,6 +51,7 @@ class Server:
         due: The parts to average. One that no source delivers stays due.
         findings: What the run has found so far, as JSON values.
         moments: The means and variances of the largest sources' columns, for the target to compare with its own.
+        trials: Each source's ``mix`` and ``trial``. They become a finding at once, so no checkpoint needs them.
     """
 
     def __init__(self, task: Task, method: Method, *, own: OwnParts = NO_PARTS) -> None:
@@ -66,6 +69,7 @@ class Server:
         self.history: list[dict[str, Any]] = []
         self.findings: dict[str, Any] = {}
         self.moments: dict[str, Tensor] = {}
+        self.trials: dict[str, tuple[Tensor, Tensor]] = {}
 
     def connect(self, exchange: Exchange) -> None:
         """Reach the clients through this engine from now on. Their earlier silence no longer counts."""
@@ -93,13 +97,26 @@ class Server:
                 weights={key: value for part in lacking for key, value in weights[part].items()},
                 wanted=[part for part in self.due if trains and part in sends],
                 merged=self.merged.get(name, {}),
-                **(peer._asdict() if peer else {}),
+                **(peer._asdict() if peer else {}) | (self._guidance(is_target) if trains else {}),
             )
         replies = self.channel.ask(self._exchange, requests, resend=not trains)
         if self.channel.diverged.issuperset(self.task.sources):
             raise self._diverged()
         self._receive(replies)
+        weighing = replies.get(self.task.target)
+        if trains and weighing is not None and weighing.mix is not None:
+            self.findings["class_weights"] = weighing.mix.tolist()
         return replies
+
+    def _guidance(self, is_target: bool) -> dict[str, Any]:
+        """The target gets the sources' experience. A source gets the target's class weights, with its sketch."""
+        if is_target and (experience := self.findings.get("experience")):
+            numbers = [experience[name] for name in Experience._fields[1:]]
+            return {"mix": torch.tensor(experience["mix"]), "experience": torch.tensor(numbers)}
+        weights, sketch = self.findings.get("class_weights"), self.sketches.get(self.task.target)
+        if is_target or weights is None or sketch is None:
+            return {}
+        return {"mix": torch.tensor(weights), **sketch._asdict()}
 
     def ask_everyone(self, action: Action) -> dict[str, Reply]:
         """An exchange that the run cannot do without: it is repeated until the target and a source have answered."""
@@ -136,6 +153,8 @@ class Server:
         """Note which model each client holds, keep new sketches, and forget old sketches."""
         for name, reply in replies.items():
             self.held[name] = reply.versions
+            if reply.trial is not None and reply.mix is not None:
+                self.trials[name] = reply.mix, reply.trial
             if (sent := reply.sketches) and sent.counts.any():
                 self.sketches[name], self.sketched_in[name] = sent, self.round
         if not self.schedule.sources_rest(self.round):  # The sketch of a model that no longer changes stays true.

@@ -139,11 +139,20 @@ class Model(nn.Module):
         features, outputs = zip(*map(self.read, batches), strict=True)
         return torch.cat(features), torch.cat(outputs)
 
-    def represent(self, x: Tensor) -> Tensor:
-        """The richest vectors in which distance means something. ``embed`` keeps only what the sources' labels need."""
-        if self.pooling is not None:
-            return self.pooling(self._unpooled(x), x)
-        return self.scaler(x) if isinstance(self.scaler, Scaler) else self.extractor[:-1](self.scaler(x)).float()
+    def read_and_represent(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """``read``, and from the same pass the richest vectors in which distance means something.
+
+        The features keep only what the sources' labels need.
+        """
+        if isinstance(self.scaler, Scaler):
+            return *self.read(x), self.scaler(x)
+        if self.pooling is None:
+            points = self.extractor[:-1](self.scaler(x))
+        else:
+            unpooled = self._unpooled(x)
+            points = self.pooling(unpooled, x)
+        features = F.normalize(self.extractor[-1](points).float(), dim=1)
+        return features, _widened(self.classifier(unpooled)) if self.head_sees_all else self.classify(features), points
 
     def _input(self, x: Any, keywords: Mapping[str, Any]) -> Any:
         """A user's batch: a tensor, keywords, both, or a dict as in training."""

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from fedrf.adaptation.neighbours import propagate
+from fedrf.adaptation.neighbours import Graph
 
 MOST_FOLDS = 8  # With more sources, several are left out at a time.
 NEIGHBOUR_ROWS = 4096  # The target adapts on at most this many of its rows.
@@ -80,13 +80,18 @@ def unit_margin(scores: Tensor) -> float:
     return _MEDIAN_MARGIN / max(float((first - second).median()), 1e-6)
 
 
+def soft_labels(scores: Tensor) -> Tensor:
+    """Probabilities on a common scale, on which a row's second choice still counts. The scores are overwritten."""
+    return _softmax_(scores.float().mul_(unit_margin(scores)))
+
+
 def pseudo_labels(scores: Tensor, points: Tensor) -> tuple[Tensor, bool]:
     """Sharpened probabilities after label propagation among the ``points``. Also returns whether that changed any.
 
     With thousands of classes each matrix here is large, so the ``scores`` are overwritten.
     """
-    own = _softmax_(scores.float().mul_(unit_margin(scores)))
-    heard = propagate(own, points)
+    own = soft_labels(scores)
+    heard = Graph(points, own.shape[1]).propagate(own)
     has_changed = bool(own.sub_(heard).abs_().max() > 1e-4)
     return _softmax_(heard.clamp_(min=1e-9).log_().mul_(_SHARPNESS)), has_changed
 

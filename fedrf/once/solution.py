@@ -87,33 +87,38 @@ def _recorded_by(summaries: Mapping[str, Summary], classes: Sequence[str]) -> di
     return dict(sorted(groups.items(), key=lambda item: (-len(item[0]), item[1])))
 
 
-def _fit(invitation: Invitation, sources: dict[str, Source], places: Tensor, rows: Tensor, *, alone: bool) -> _Group:
+def _fit(
+    invitation: Invitation, sources: dict[str, Source], places: Tensor, rows: Tensor, *, alone: bool, adapts: bool
+) -> _Group:
     """A source's own folds choose the penalties only if it is ``alone``, since otherwise it need not send them."""
     features, sums = invitation.features, [source.sums for source in sources.values()]
     if any(isinstance(each, NoisySums) for each in sums):
-        return _fit_with_noise(invitation, sources, places, rows)
+        return _fit_with_noise(invitation, sources, places, rows, adapts)
     losses = next(iter(sources.values())).losses if alone else None
     if isinstance(features, TableFeatures):
         losses = least_squares.held_out_losses(sums, features) if len(sums) > 1 else losses
-        return _Group(sources, places, least_squares.fit(sums, losses, features, rows, invitation.task), losses)
+        fit = least_squares.fit(sums, losses, features, rows, invitation.task, adapts=adapts)
+        return _Group(sources, places, fit, losses)
     losses = discriminant.held_out_losses(sums) if len(sums) > 1 else losses
     x = features(rows[:NEIGHBOUR_ROWS])
-    return _Group(sources, places, discriminant.fit(sums, losses, x), losses)
+    return _Group(sources, places, discriminant.fit(sums, losses, x, adapts=adapts), losses)
 
 
-def _fit_with_noise(invitation: Invitation, sources: dict[str, Source], places: Tensor, rows: Tensor) -> _Group:
+def _fit_with_noise(
+    invitation: Invitation, sources: dict[str, Source], places: Tensor, rows: Tensor, adapts: bool
+) -> _Group:
     features, task, sums = invitation.features, invitation.task, [source.sums for source in sources.values()]
     exact = {name: source for name, source in sources.items() if not source.sums.noise}
     if not exact:
-        return _Group(sources, places, with_noise.fit(sums, features, rows, task), None)
+        return _Group(sources, places, with_noise.fit(sums, features, rows, task, adapts=adapts), None)
     if isinstance(features, TableFeatures):
-        own = _fit(invitation, exact, places, rows, alone=len(exact) == 1)
+        own = _fit(invitation, exact, places, rows, alone=len(exact) == 1, adapts=adapts)
         fit = with_noise.beside_exact(sums, own.fit, own.losses, features, rows, task)
         return _Group(sources, places, fit, own.losses)
 
     def fit_of(kept: dict[str, Any]) -> Fit:
         chosen = {name: sources[name]._replace(sums=each) for name, each in kept.items()}
-        return _fit(invitation, chosen, places, rows, alone=len(chosen) == 1).fit
+        return _fit(invitation, chosen, places, rows, alone=len(chosen) == 1, adapts=adapts).fit
 
     fit = with_noise.beside_exact_vectors(dict(zip(sources, sums, strict=True)), fit_of, features, rows)
     return _Group(sources, places, fit, None)
@@ -121,7 +126,12 @@ def _fit_with_noise(invitation: Invitation, sources: dict[str, Source], places: 
 
 @torch.no_grad()
 def solve(
-    invitation: Invitation, summaries: Mapping[str, Summary], target: TargetSample, outputs: int | None = None
+    invitation: Invitation,
+    summaries: Mapping[str, Summary],
+    target: TargetSample,
+    outputs: int | None = None,
+    *,
+    adapts: bool = True,
 ) -> Solution:
     """``summaries`` are keyed by what errors should call them. For ``outputs``, see ``merge_classes``."""
     features, task = invitation.features, invitation.task
@@ -144,7 +154,7 @@ def solve(
             theirs = _by_source(
                 invitation, summaries, {origin: _relabelled(parts[origin], places) for origin in origins}
             )
-        groups.append(_fit(invitation, theirs, places, target.rows, alone=len(sources) == 1))
+        groups.append(_fit(invitation, theirs, places, target.rows, alone=len(sources) == 1, adapts=adapts))
     main = groups[0]
     model, shares = main.fit.model, main.fit.weights.tolist()
     mix = torch.cat([_mix(group.sources, task) for group in groups])

@@ -1,4 +1,4 @@
-"""The sums of wide rows: each class's mean and sketch, and the main directions in which rows differ from theirs."""
+"""The sums of wide rows: each class's mean and sketch, and the scatter of rows about their class's mean."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,19 +10,23 @@ import fedrf_kernels as fk
 from fedrf.once.features import VectorFeatures
 from fedrf.once.packing import NOISE_DEVIATIONS, TOLERANCE, pack_rows, pick, require, rows_in, tensor_in
 
-SENT_DIRECTIONS, KEPT_DIRECTIONS = 16, 40
+MOST_BYTES = 1_450_000  # Of a summary's sums. It leaves 50 kB of 1.5 MB to names and settings.
+FEWEST_DIRECTIONS = 16  # So many are sent however large the rest is. Earlier releases sent no more.
+DENSE_WIDTH = 4096  # Up to this width, a matrix of width × width is cheap to hold and to factor.
+WEAKEST_DIRECTION = 0.1  # A direction with less than this share of the mean variance is lost in the shrinkage.
 SIDE_WEIGHT = 0.3  # Counts and sketches are scaled by this before privacy noise is added, so the means get less of it.
 
 
 @dataclass(frozen=True)
 class VectorSums:
-    """The scatter within classes, Σ (x − x̄_c)(x − x̄_c)ᵀ, is too large to keep, so only parts of it are.
+    """The scatter within classes, Σ (x − x̄_c)(x − x̄_c)ᵀ, is kept as a factor and a diagonal.
 
     Attributes:
         counts: Rows by class.
         means: ``(classes, width)``. With many classes they take most of the memory, and so are float32.
         sketches: ``(classes, 2N)``.
-        directions: ``(k, width)``, strongest first, with directionsᵀ · directions no larger than the scatter.
+        directions: ``(k, width)``, with directionsᵀ · directions no larger than the scatter. In a file they are
+            orthogonal, and the strongest comes first.
         squares: The scatter's diagonal, exactly.
         noise: The variance of the privacy noise in each class's sum.
     """
@@ -41,7 +45,7 @@ class VectorSums:
         means = shares.T @ x
         rest = (x - means[y.argmax(1)]).float()
         sketches = random.sketch(x, shares).double()
-        return cls(counts, means, sketches, _main_directions(rest), rest.square().sum(0).double())
+        return cls(counts, means, sketches, _compacted(rest), rest.square().sum(0).double())
 
     @property
     def rows(self) -> float:
@@ -56,7 +60,7 @@ class VectorSums:
         counts = self.counts + other.counts
         share = (other.counts / counts.clamp(min=1e-9))[:, None]
         apart = (other.means - self.means).mul_((self.counts[:, None] * share).sqrt())
-        directions = _main_directions(torch.cat([self.directions, other.directions, apart.float()]))
+        directions = _compacted(torch.cat([self.directions, other.directions, apart[apart.any(1)].float()]))
         squares = self.squares + other.squares + apart.square().sum(0)
         means = self.means.lerp(other.means, share.to(self.means.dtype))
         sketches = self.sketches.lerp(other.sketches, share)
@@ -71,14 +75,25 @@ class VectorSums:
         by_class: dict[str, Any] = {name: pick(getattr(self, name), places) for name in ("counts", "means", "sketches")}
         return replace(self, **by_class)
 
+    def sent_directions(self) -> Tensor:
+        """The strongest directions of the scatter: as many as pay, and as fit into a summary."""
+        classes, width = self.means.shape
+        # A class takes its mean, its sketch, its count and their units. A column takes a deviation and two moments.
+        taken = classes * (width + 2 * self.sketches.shape[1] + 16) + 10 * width
+        room = (MOST_BYTES - taken) // (width + 4)
+        # With as many directions as rows, the rows themselves would span them.
+        count = max(FEWEST_DIRECTIONS, min(room, round(self.rows) // 2))
+        directions = _main_directions(self.directions, count)
+        strong = int((directions.square().sum(1) > WEAKEST_DIRECTION * self.squares.mean()).sum())
+        return directions[: max(1, strong)]
+
     def state(self) -> dict[str, Any]:
         state = {"counts": self.counts}
         # Eight bits are far finer than the sampling error of a mean, or the gap between two sites.
         parts = {"means": (self.means, torch.int8), "sketches": (self.sketches, torch.int16)}
         if not self.noise:
-            directions = torch.zeros(SENT_DIRECTIONS, len(self.squares))
-            directions[: len(self.directions)] = self.directions[:SENT_DIRECTIONS]
-            parts |= {"directions": (directions, torch.int8), "deviations": (self.squares[None].sqrt(), torch.int16)}
+            parts["directions"] = self.sent_directions(), torch.int8
+            parts["deviations"] = self.squares[None].sqrt(), torch.int16
         for name, (matrix, dtype) in parts.items():
             state[name], state[f"{name}_units"] = pack_rows(matrix, dtype)
         return state
@@ -101,22 +116,42 @@ class VectorSums:
             within = rows - between + noise * width * (1 / counts[counts > 0]).sum()
             squares = within.clamp(0.1 * rows, rows).expand(width) / width
             return cls(counts, means, sketches, torch.zeros(0, width), squares, noise)
-        directions = rows_in(state, "directions", SENT_DIRECTIONS, width)
+        count = len(state["directions"])
+        require(count <= max(FEWEST_DIRECTIONS, width), "it has more directions than columns")
+        directions = rows_in(state, "directions", count, width)
         squares = rows_in(state, "deviations", 1, width)[0].double().square()
         require(between + squares.sum() <= (1 + TOLERANCE) * rows, "the scatter is too large for rows of length 1")
         require(directions.square().sum() <= (1 + TOLERANCE) * squares.sum() + 1e-9, "a direction exceeds the scatter")
         return cls(counts, means, sketches, directions, squares)
 
 
-def _main_directions(rows: Tensor) -> Tensor:
-    """A few rows with nearly the same scatter, by subspace iteration.
+def _compacted(rows: Tensor) -> Tensor:
+    """A bounded number of rows with the same scatter, or beyond ``DENSE_WIDTH`` with its main part."""
+    width = rows.shape[1]
+    kept = width if width <= DENSE_WIDTH else 2 * max(FEWEST_DIRECTIONS, MOST_BYTES // width)
+    if len(rows) <= 3 * kept:
+        return rows
+    if width > DENSE_WIDTH:
+        return _main_directions(rows, kept)
+    scatter = (rows.T @ rows).double()
+    # Rounding may leave a singular scatter slightly negative. Eigenvectors cope with that, but take far longer.
+    scatter.diagonal().mul_(1 + 1e-4).add_(1e-30)
+    factor, failed = torch.linalg.cholesky_ex(scatter / (1 + 1e-4), upper=True)
+    return _main_directions(rows, width) if failed else factor.float()
 
-    torch.svd_lowrank does the same, but draws from the global generator.
+
+def _main_directions(rows: Tensor, count: int) -> Tensor:
+    """At most ``count`` orthogonal rows with nearly the same scatter, strongest first.
+
+    Many wide rows are first reduced by subspace iteration. torch.svd_lowrank would draw from the global generator.
     """
-    if len(rows) > 3 * KEPT_DIRECTIONS:
-        basis = torch.randn(len(rows), KEPT_DIRECTIONS, generator=torch.Generator().manual_seed(0))
+    if min(rows.shape) > 3 * count:
+        basis = torch.randn(len(rows), count + FEWEST_DIRECTIONS, generator=torch.Generator().manual_seed(0))
         for _ in range(2):
             basis = torch.linalg.qr(rows @ (rows.T @ basis)).Q
         rows = basis.T @ rows
+    if len(rows) > rows.shape[1]:
+        values, vectors = torch.linalg.eigh((rows.T @ rows).double())
+        return (vectors * values.clamp(min=0).sqrt()).flip(1)[:, :count].T.float()
     vectors = torch.linalg.eigh((rows @ rows.T).double()).eigenvectors
-    return vectors.flip(1)[:, :KEPT_DIRECTIONS].T.float() @ rows
+    return vectors.flip(1)[:, :count].T.float() @ rows

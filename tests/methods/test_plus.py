@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from fedrf.adaptation.class_mix import estimate_mix, logit_offsets, pull_to_sources
-from fedrf.adaptation.neighbours import propagate
+from fedrf.adaptation.class_mix import estimate_mix, logit_offsets
+from fedrf.adaptation.neighbours import Graph
 from fedrf.federation.messages import Request
 from fedrf.train import train
 from tests.federations import SHIFTED, blobs, clients, federation, fit, same_weights
@@ -92,6 +92,7 @@ def test_a_rare_class_in_unscaled_columns_is_found_and_scored_on_held_out_rows()
 
 
 def test_the_offsets_keep_a_rare_class_from_being_trained_away(monkeypatch):
+    monkeypatch.setattr("fedrf.methods.plus.FedRFPlus.least_shift", 0)
     rare = {"shares": (19, 1), "columns": 256, "spread": 8.0}
     data = clients(400, **rare) | {"target": blobs(1500, seed=2, **rare)}
 
@@ -208,17 +209,10 @@ def test_one_wild_cell_does_not_hide_an_offset():
     assert fit(SHIFTED | {"target": (x, y)}, **LONGER).target_accuracy > 90
 
 
-def test_only_a_gap_that_the_classifiers_errors_could_explain_is_closed():
-    even, mix = torch.tensor([500, 500]), torch.tensor([0.6, 0.4])
-    assert pull_to_sources(mix, even, error_rate=0.4) == pytest.approx(0.75)
-    assert pull_to_sources(mix, even, error_rate=0.05) == 0
-    assert pull_to_sources(torch.tensor([0.9, 0.1]), torch.tensor([950, 50]), error_rate=0.3) == 0
-
-
 def test_neighbours_mend_stray_errors_but_only_where_they_mean_something():
     points, labels = blobs(300, seed=0, spread=0.2)
     guessed = torch.where(torch.arange(300) % 10 == 0, (labels + 1) % 3, labels)
     probabilities = (0.5 * torch.eye(3)[guessed] + 0.5 * torch.eye(3)[labels] * 0.8 + 0.1 / 3).float()
-    assert (propagate(probabilities, points).argmax(1) == labels).float().mean() > 0.98
+    assert (Graph(points, 3).propagate(probabilities).argmax(1) == labels).float().mean() > 0.98
     unrelated = blobs(300, seed=5)[0]
-    torch.testing.assert_close(propagate(probabilities, unrelated), probabilities)
+    torch.testing.assert_close(Graph(unrelated, 3).propagate(probabilities), probabilities)

@@ -140,5 +140,5 @@ def test_what_has_no_fixed_features_or_needs_another_method_is_refused():
 
 def test_fit_counts_each_file_once():
     traffic = fit({name: wide(80, seed) for seed, name in enumerate(NAMES)}).summary["traffic"]
-    numbers = 2 * (4 * 256 + 16 * 256 + 2 * 256 + 8 * 256)  # The bytes of two sources' means, scatter and moments.
+    numbers = 2 * (4 * 256 + 40 * 256 + 2 * 256 + 8 * 256)  # The bytes of two sources' means, scatter and moments.
     assert (traffic["other"], numbers < traffic["sketch"] < 1.5 * numbers) == (0, True)

@@ -56,7 +56,7 @@ def test_merged_sums_of_wide_rows_have_their_means_sketches_and_main_direction()
     torch.testing.assert_close(sums.sketches[2].float(), random.transform(rows[y == 2]).mean(0))
     torch.testing.assert_close(sums.squares.float(), (rows - means[y]).square().sum(0))
     _, strengths, directions = torch.linalg.svd(rows - means[y], full_matrices=False)
-    assert float((sums.directions[0] @ directions[0]).abs()) == pytest.approx(float(strengths[0]), rel=0.01)
+    assert float((sums.sent_directions()[0] @ directions[0]).abs()) == pytest.approx(float(strengths[0]), rel=0.01)
 
 
 def test_features_are_bounded_whatever_the_row():

@@ -1,5 +1,5 @@
 """Write ``files/changed.json``: where ``fedrf-plus`` gives other values than the release did, and the bytes that
-``source-only`` sends.
+``source-only`` sends. ``second/files/changed.json`` gets what ``fedrf-once`` makes of old wide summaries.
 
 Run ``python -m tests.release.repin`` only after a deliberate change of those, and read the difference.
 """
@@ -11,6 +11,8 @@ from pathlib import Path
 
 from tests.release import cases, test_messages, test_release
 from tests.release.cases import FILES, name_of
+from tests.release.second import cases as second_cases
+from tests.release.second import test_release as second
 
 
 def differences(found, old, path=()):
@@ -36,7 +38,15 @@ def runs(scratch):
         yield f"site c from {start}", test_messages.replies(folder, range(start, 8), "c")
 
 
+def solved(scratch):
+    clients = second_cases.write_clients("wide", scratch / "wide")
+    for name in (f"wide-{privacy}" for privacy in second_cases.PRIVACY):
+        summaries = [second.FILES / f"{name}-{source}.summary" for source in "ab"]
+        yield name, second.adapted("wide", clients, summaries, scratch / name)
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         changed = {name: differences(*pair) for name, pair in runs(scratch)}
+        (second.FILES / "changed.json").write_text(json.dumps(dict(solved(Path(scratch)))) + "\n")
     (FILES / "changed.json").write_text(json.dumps(changed) + "\n")

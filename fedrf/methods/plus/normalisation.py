@@ -21,6 +21,7 @@ from fedrf.model.network import BATCH_NORMS, Model
 from fedrf.model.scaling import Scaler, moments_of
 
 SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)
+CURED = 0.05  # A move that leaves this share of the distance has found its cause.
 SAME_SPREAD = 0.15  # Standard deviations count as equal while their logarithms differ by less than this.
 
 
@@ -31,20 +32,23 @@ def keeps_its_spread(scaler: Scaler, x: Tensor) -> bool:
 
 
 @torch.no_grad()
-def restandardise(model: Model, sample: Sequence[Tensor], sources: Sketches, random: fk.RandomFeatures) -> None:
-    """Move the scaler's and the batch norms' statistics part of the way from the sources' to the sample's."""
+def restandardise(model: Model, sample: Sequence[Tensor], sources: Sketches, random: fk.RandomFeatures) -> bool:
+    """Move the scaler's and the batch norms' statistics part of the way from the sources' to the sample's.
+
+    Returns whether they moved.
+    """
     statistics = [model.scaler.mean] if isinstance(model.scaler, Scaler) else []
     for module in model.extractor.modules():
         if isinstance(module, BATCH_NORMS) and module.running_mean is not None and module.running_var is not None:
-            statistics += [module.running_mean, module.running_var] * module.track_running_stats
+            statistics += [module.running_mean, module.running_var] if module.track_running_stats else []
     batches = [x for x in sample if len(x) > 1]
     if not statistics or not batches:
-        return
+        return False
     theirs = [each.clone() for each in statistics]
     if isinstance(model.scaler, Scaler):
         rows = torch.cat(list(sample))
         if not model.scaler.is_wide and not keeps_its_spread(model.scaler, rows):
-            return
+            return False
         model.scaler.recentre(rows)
     elif model.pooling is not None:  # The user's batches may differ in length, and each mixes the classes.
         update_bn(batches, model)
@@ -66,4 +70,11 @@ def restandardise(model: Model, sample: Sequence[Tensor], sources: Sketches, ran
         sureness[share] = float(logits.softmax(1).amax(1).mean())
     # An offset is the cause only if undoing it removes most of the distance, and more than sampling could have made.
     enough = distance[0] / 2 - sampling_error(sources.counts, len(features))
-    move(max((share for share in SHARES if not share or distance[share] < enough), key=sureness.__getitem__))
+    candidates = [share for share in SHARES[1:] if distance[share] < enough]
+    # An offset can collapse a deep network onto one class, of which it is then very sure.
+    is_cured = any(distance[share] < CURED * distance[0] for share in candidates)
+    if isinstance(model.scaler, Scaler) or not is_cured:
+        candidates.insert(0, 0.0)
+    best = max(candidates, key=sureness.__getitem__)
+    move(best)
+    return best > 0

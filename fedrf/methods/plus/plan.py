@@ -1,6 +1,6 @@
-"""What the target of ``fedrf-plus`` trains towards: pseudo-labels, and a sketch that respects its class mix."""
+"""What the target of ``fedrf-plus`` trains towards: pseudo-labels, and a sketch weighted by its class mix."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -8,22 +8,19 @@ from torch import Tensor
 from torch.nn import functional as F
 
 import fedrf_kernels as fk
-from fedrf.adaptation.class_mix import (
-    Estimate,
-    balanced,
-    estimate_mix,
-    logit_offsets,
-    pull_to_sources,
-    sampling_error,
-    unexplained,
-)
-from fedrf.adaptation.neighbours import agreement, propagate
+from fedrf.adaptation.class_mix import Estimate, estimate_mix, logit_offsets, sampling_error, unexplained
+from fedrf.adaptation.neighbours import Graph
+from fedrf.adaptation.pseudo_labels import Experience, label_rows, shares_of
 from fedrf.federation.messages import Sketches
 from fedrf.model.network import Model
-from fedrf.model.scaling import is_measured
 
-TEMPERATURE = 0.3  # Propagation blurs the probabilities, and this makes them sharp again.
-FEWEST_DIRECTIONS = 8  # By the participation ratio. Most tables of measurements vary in fewer.
+
+class Look(NamedTuple):
+    """Some rows as a model sees them: features on its device, and on the CPU probabilities and neighbours."""
+
+    features: Tensor
+    probabilities: Tensor
+    graph: Graph
 
 
 class Plan(NamedTuple):
@@ -32,58 +29,49 @@ class Plan(NamedTuple):
     Attributes:
         labels: Soft pseudo-labels of the target's sample, ``(rows, classes)``.
         offsets: What is added to the logits while they are learned, ``(classes,)``.
-        goal: The sketch that the sources would have with the target's class mix, ``(2N,)``.
+        class_weights: The labels' class shares, by which the sources' rows are weighted, ``(classes,)``.
+        goal: The sources' sketch under those weights, ``(2N,)``.
+        changed: The share of the predictions that the labels change, ``()``.
     """
 
     labels: Tensor
     offsets: Tensor
+    class_weights: Tensor
     goal: Tensor
+    changed: Tensor
 
 
-def _per_class(sources: Sketches, features: Tensor, predicted: Tensor, random: fk.RandomFeatures) -> Tensor:
+@torch.no_grad()
+def look_at(model: Model, batches: Iterable[Tensor]) -> Look:
+    """The model must be in evaluation mode."""
+    features, logits, points = map(torch.cat, zip(*map(model.read_and_represent, batches), strict=True))
+    return Look(features, logits.float().softmax(1).cpu(), Graph(points.float().cpu(), logits.shape[1]))
+
+
+def _per_class(sources: Sketches, features: Tensor, scores: Tensor, random: fk.RandomFeatures) -> Tensor:
     """A class that no source could sketch is represented by the target's own rows, and so is left where it is."""
+    predicted = F.one_hot(scores.argmax(1), scores.shape[1]).float()
     own = random.sketch(features, (predicted / predicted.sum(0).clamp(min=1)).to(features.device)).cpu()
     return torch.where(sources.counts[:-1, None] > 0, sources.sketch[:-1], own)
 
 
-@torch.no_grad()
-def find_mix(model: Model, sample: Sequence[Tensor], sources: Sketches, random: fk.RandomFeatures) -> Estimate:
+def find_mix(look: Look, sources: Sketches, random: fk.RandomFeatures) -> Estimate:
     """``estimate_mix`` of the target. The model must still be the sources', or its sketch would fit too well."""
-    features, logits = model.read_all(sample)
-    predicted = F.one_hot(logits.argmax(1).cpu(), len(sources.counts) - 1).float()
-    per_class = _per_class(sources, features, predicted, random)
-    return estimate_mix(per_class, sources.counts[:-1], random.transform(features).cpu(), predicted.mean(0))
+    per_class = _per_class(sources, look.features, look.probabilities, random)
+    rows = random.transform(look.features).cpu()
+    return estimate_mix(per_class, sources.counts[:-1], rows, shares_of(look.probabilities))
 
 
-@torch.no_grad()
-def worth_planning(model: Model, rows: Tensor, sources: Sketches, random: fk.RandomFeatures) -> bool:
-    """Whether narrow rows are like pixels or embeddings, have drifted, and mostly agree with their neighbours.
-
-    Among a few measurements, or between two classes, neighbours know nothing that the classifier does not, and
-    they spread the larger class. Without drift, the sources' labels are the better guide.
-    """
-    points, features = model.scaler(rows).cpu(), model.embed(rows)
-    variances = torch.linalg.svdvals((points - points.mean(0))[:, is_measured(rows).cpu()]).square()
-    distance = unexplained(sources.sketch[sources.counts > 0], random.sketch(features).cpu())
-    return bool(
-        (sources.counts[:-1] > 0).sum() > 2
-        and variances.sum().square() > FEWEST_DIRECTIONS * variances.square().sum()
-        and distance > sampling_error(sources.counts, len(rows))
-        and agreement(model.classify(features).cpu(), points) > 1 / 2
-    )
+def shift_of(look: Look, sources: Sketches, random: fk.RandomFeatures) -> float:
+    """The distance from the target's sketch to the nearest mix of the sources' classes, over what sampling gives."""
+    distance = unexplained(sources.sketch[sources.counts > 0], random.sketch(look.features).cpu())
+    # Random features have length 1, so what a class's sketch lacks of that is their variance within it.
+    variance = float(sources.counts / sources.counts.sum() @ (1 - sources.sketch.square().sum(1)))
+    return distance / (max(variance, 1e-3) * sampling_error(sources.counts, len(look.features)))
 
 
-@torch.no_grad()
-def make_plan(model: Model, sample: Sequence[Tensor], sources: Sketches, random: fk.RandomFeatures) -> Plan:
-    """From what the model, in evaluation mode, makes of batches of the target's rows, and the sources' sketches."""
-    features, logits = model.read_all(sample)
-    probabilities = logits.float().softmax(1).cpu()
-    labels = propagate(probabilities, torch.cat([model.represent(x) for x in sample]).cpu())
-    predicted = F.one_hot(labels.argmax(1), labels.shape[1]).float()
-    counts, mix = sources.counts[:-1], predicted.mean(0)
-
-    labels = (labels.log() / TEMPERATURE).softmax(1)
-    if pull := pull_to_sources(mix, counts, float(1 - probabilities.amax(1).mean())):
-        labels = labels.lerp(balanced(labels, counts / counts.sum()), pull)
-        mix = mix.lerp(counts / counts.sum(), pull)
-    return Plan(labels, logit_offsets(labels, counts), mix @ _per_class(sources, features, predicted, random))
+def make_plan(look: Look, sources: Sketches, experience: Experience, random: fk.RandomFeatures) -> Plan:
+    error_rate = float(1 - look.probabilities.amax(1).mean())
+    labels, mix, changed = label_rows(look.probabilities, look.graph, experience, error_rate)
+    goal = mix @ _per_class(sources, look.features, labels, random)
+    return Plan(labels, logit_offsets(labels, experience.mix), mix, goal, torch.tensor(changed))

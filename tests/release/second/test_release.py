@@ -13,6 +13,9 @@ from tests.release.test_release import OPENED, TRAINED, close
 from tests.support import succeed
 
 LOGITS = json.loads((FILES / "logits.json").read_text())
+# Wide rows get another shrinkage and another adaptation than they did. tests/release/repin.py writes these values.
+CHANGED = json.loads((FILES / "changed.json").read_text())
+SOLVED = LOGITS | CHANGED
 
 
 @pytest.fixture(params=cases.KINDS)
@@ -48,14 +51,19 @@ def test_a_one_round_model_opens_after_torch_save(kind):
 
 def test_summaries_give_the_model_that_they_gave(kind, privacy, clients, tmp_path):
     summaries = [FILES / f"{kind}-{privacy}-{source}.summary" for source in "ab"]
-    assert adapted(kind, clients, summaries, tmp_path / "run") == close(LOGITS[f"{kind}-{privacy}"], 1e-2)
+    assert adapted(kind, clients, summaries, tmp_path / "run") == close(SOLVED[f"{kind}-{privacy}"], 1e-2)
+
+
+def test_where_the_model_has_changed_its_classes_have_not():
+    for name, logits in CHANGED.items():
+        assert torch.tensor(logits).argmax(1).equal(torch.tensor(LOGITS[name]).argmax(1))
 
 
 def test_a_new_summary_answers_an_old_invitation_beside_an_old_summary(kind, clients, tmp_path):
     new = tmp_path / "b.summary"
     succeed("summarize", clients["b"], "--invitation", FILES / f"{kind}.invitation", "--out", new)
     summaries = [FILES / f"{kind}-exact-a.summary", new]
-    assert adapted(kind, clients, summaries, tmp_path / "run") == close(LOGITS[f"{kind}-exact"], 1e-2)
+    assert adapted(kind, clients, summaries, tmp_path / "run") == close(SOLVED[f"{kind}-exact"], 1e-2)
 
 
 def test_inspect_opens_an_invitation_and_a_summary(kind, privacy):
@@ -79,4 +87,4 @@ def test_old_summaries_need_no_file_of_their_invitation(kind, clients, tmp_path)
     succeed(
         "adapt", clients["c"], *(FILES / f"{kind}-exact-{source}.summary" for source in "ab"), "--out", tmp_path / "run"
     )
-    assert cases.logits_of(fedrf.load(tmp_path / "run"), kind) == close(LOGITS[f"{kind}-exact"], 1e-2)
+    assert cases.logits_of(fedrf.load(tmp_path / "run"), kind) == close(SOLVED[f"{kind}-exact"], 1e-2)
