@@ -16,6 +16,8 @@ METHODS = {
     "source-only": "source_only:SourceOnly",
 }
 ONE_ROUND = "fedrf-once"  # It has no rounds of gradient steps, and so is no ``Method``: see ``fedrf.once``.
+NO_ADAPTATION = "source-only"
+REHEARSED = (NO_ADAPTATION, "fedrf-adapt", "fedrf-plus", ONE_ROUND)  # What ``fedrf rehearse`` compares by default.
 SMALLEST_GROUP = 20  # No sketch or moment of fewer distinct rows leaves a client; see docs/privacy.md.
 PRIORS = ("equal", "sources", "estimated")
 PROTOCOLS = ("I", "II", "III")
@@ -127,6 +129,10 @@ class Config(Settings):
         super().__post_init__()
         if self.holdout and self.method == ONE_ROUND:
             raise ValueError(f"{ONE_ROUND} sums over all rows, so it takes no holdout. It leaves whole sources out.")
+
+    def target_choices(self) -> dict[str, str]:
+        """What the target of ``fedrf-once`` decides alone, after the summaries have come."""
+        return {"adapt": self.adapt, "target_labels": self.target_labels}
 
     def shared(self) -> dict[str, Any]:
         """What all sites and all attempts of a run have in common. Each picks its own device."""

@@ -15,6 +15,7 @@ from fedrf.errors import InputError
 MODEL, RESULT, REPORT, METRICS = "model.safetensors", "result.json", "report.html", "metrics.jsonl"
 CHECKPOINT, CACHE, _LOCK = "checkpoint.safetensors", ".fedrf-cache", ".lock"
 FIT_CHECKPOINT = "fit-checkpoint.safetensors"  # Its name lets a folder hold the saved model too.
+TRAINED_ROWS = "trained-rows.safetensors"  # It is no part of the model, since it can confirm a guess at a row.
 _RESTARTED = ".restarted"  # The checkpoint of the run before is gone, and the new run has none yet.
 SITE, SITE_LOCK = "site.safetensors", ".site.lock"  # A Flower node keeps its state here between messages.
 
@@ -32,7 +33,7 @@ CHECKPOINT_FORMAT = storage.Format("checkpoint", (_name_the_phase,))
 MODEL_FORMAT, SITE_FORMAT = storage.Format("model"), storage.Format("site")
 RESULT_FORMAT, METRICS_FORMAT = storage.Format("result"), storage.Format("metrics")
 _RESULTS = (RESULT, REPORT, METRICS, MODEL)
-_OWN = (*_RESULTS, CHECKPOINT)
+_OWN = (*_RESULTS, CHECKPOINT, TRAINED_ROWS)
 
 
 @contextmanager

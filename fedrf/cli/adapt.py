@@ -8,6 +8,7 @@ from fedrf import folder
 from fedrf.cli.arguments import given
 from fedrf.cli.output import named_files
 from fedrf.cli.train import print_summary
+from fedrf.config import Config
 from fedrf.data.options import ReadOptions
 from fedrf.data.reader import Reader
 from fedrf.errors import InputError
@@ -48,5 +49,6 @@ def adapt(arguments: Namespace) -> None:
     with folder.claim(out, named_files(arguments), resume=False, overwrite=overwrite, resumable=False):
         target, invitation = _invited(arguments, summaries)
         traffic = direct_traffic(len(paths) * len(invitation.encode()), sum(path.stat().st_size for path in paths))
-        result = target.adapt(invitation, summaries, {"traffic": traffic, "warnings": []}).write(out)
+        run = {"traffic": traffic, "warnings": [], "choices": Config(**given(arguments, Config)).target_choices()}
+        result = target.adapt(invitation, summaries, run).write(out)
     print_summary(result, out)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from fedrf.cli.info import fedrf_version
-from fedrf.config import METHODS, ONE_ROUND, PRIORS, TYPE_NAMES, Config
+from fedrf.config import METHODS, ONE_ROUND, PRIORS, REHEARSED, TYPE_NAMES, Config
 from fedrf.data import formats
 from fedrf.data.options import ReadOptions
 from fedrf.errors import InputError, printable, quote, reading
@@ -102,18 +102,21 @@ def _add_training(command: Callable[[str, str], _Parser]) -> None:
 
     train.flag("out", "the folder for the model, the report and the checkpoint (required)", type=Path, metavar="DIR")
     own = "a function of yours that returns a dict of fedrf.fit's extractor, head, loss, optimizer and so on"
-    train.flag("model", own, metavar="MODULE:FUNCTION")
+    for parser in (train, rehearse):
+        parser.flag("model", own, metavar="MODULE:FUNCTION")
     train.flag("resume", "go on from the checkpoint in DIR", action="store_true")
     train.flag("overwrite", "replace the run in DIR", action="store_true")
     train.flag("checkpoint-seconds", "time between checkpoints (default: 10)", type=float, metavar="X")
     train.settings("training", Config)
 
-    methods = "the methods to compare (default: all that suit the data)"
+    methods = f"the methods to compare (default: those of {', '.join(REHEARSED)} that suit the data)"
     rehearse.flag("methods", methods, action="extend", nargs="+", choices=(*METHODS, ONE_ROUND), metavar="NAME")
     private = f"also rehearse {ONE_ROUND} with private summaries at each ε"
     rehearse.flag("epsilon", private, action="extend", nargs="+", type=float, metavar="X")
+    bounds = "with --epsilon, public bounds on a regression's label"
+    rehearse.flag("label-range", bounds, type=float, nargs=2, metavar=("LOW", "HIGH"))
     rehearse.flag("json", "print JSON", action="store_true")
-    shared = {setting.name for setting in fields(Config)} - {"method", "adapt", "target_labels"}
+    shared = {setting.name for setting in fields(Config)} - {"method", "adapt", "target_labels", "holdout"}
     rehearse.settings("training", Config, shared)
 
 

@@ -3,7 +3,7 @@
 import os
 from argparse import Namespace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fedrf.cli.arguments import given
 from fedrf.cli.output import say_table, warn
@@ -14,8 +14,11 @@ from fedrf.errors import check_target
 from fedrf.folder import REPORT
 from fedrf.report.facts import facts_of
 
+if TYPE_CHECKING:
+    from fedrf.run.coordinator import Job
 
-def train(arguments: Namespace) -> None:
+
+def clients_and_target(arguments: Namespace) -> tuple[dict[str, Path], str]:
     ranked = "LOCAL_RANK" in os.environ
     options, chosen = ReadOptions(**given(arguments, ReadOptions)), getattr(arguments, "clients", ())
     clients, notes = find_clients(
@@ -26,17 +29,28 @@ def train(arguments: Namespace) -> None:
     paths = {path: name for name, path in clients.items()}
     target = paths.get(Path(arguments.target)) or paths.get(arguments.data / arguments.target) or arguments.target
     check_target(target, clients)
+    return clients, target
 
-    # These come only now, so that a slip above is reported without waiting for torch.
-    from fedrf.engines import distributed
+
+def job_of(arguments: Namespace, clients: dict[str, Path], target: str, **more: Any) -> "Job":
+    # These come only now, so that a slip in the clients' names is reported without waiting for torch.
     from fedrf.model.parts import parts_and_config
-    from fedrf.run.coordinator import Job, run
+    from fedrf.run.coordinator import Job
 
     imported, config = parts_and_config(getattr(arguments, "model", ""), given(arguments, Config), Path.cwd())
+    options = ReadOptions(**given(arguments, ReadOptions))
     found: dict[str, Any] = {"clients": clients, "target": target, "config": config, "options": options}
     found |= {"own": imported.parts, "on_round": imported.on_round}
-    job = Job(**given(arguments, Job) | found, progress=not getattr(arguments, "quiet", False))
-    result = distributed.train(job) if ranked else run(job)
+    return Job(**given(arguments, Job) | found | more, progress=not getattr(arguments, "quiet", False))
+
+
+def train(arguments: Namespace) -> None:
+    job = job_of(arguments, *clients_and_target(arguments))
+
+    from fedrf.engines import distributed
+    from fedrf.run.coordinator import run
+
+    result = distributed.train(job) if "LOCAL_RANK" in os.environ else run(job)
     if result is not None:
         print_summary(result, job.out)
 

@@ -21,8 +21,8 @@ from fedrf.run.coordinator import Job, run
 from fedrf.run.site import Site
 
 
-def train(job: Job) -> dict[str, Any] | None:
-    """This rank's part of the job. Rank 0 returns the result."""
+def train(job: Job, coordinate: Callable[..., dict[str, Any] | None] = run) -> dict[str, Any] | None:
+    """This rank's part of the job. Rank 0 calls ``coordinate(job, engine)``, and returns its result."""
     device = own_device(job.config.device)
     store = ranks.join(device)
     sites = job.sites(str(device))
@@ -34,7 +34,7 @@ def train(job: Job) -> dict[str, Any] | None:
         # The clients are dealt round-robin, so the first, the target, writes its results here.
         names = [job.target, *sorted(job.clients.keys() - {job.target})]
         engine = ClusterEngine(sites, {name: place % dist.get_world_size() for place, name in enumerate(names)})
-        result = run(replace(job, resume=job.resume or _has_own_checkpoint(store, job.out)), engine)
+        result = coordinate(replace(job, resume=job.resume or _has_own_checkpoint(store, job.out)), engine)
         engine.stop()
     dist.destroy_process_group()
     return result

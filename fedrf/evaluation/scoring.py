@@ -60,14 +60,14 @@ def score(
         counts: The rows of each class or label that occurs, once the pass has ended. It shows those that the model
             does not have.
     """
-    pairs = _outputs(predict, batches, len(classes))
+    pairs = outputs_of(predict, batches, len(classes))
     if task == "regression":
         return _of_numbers(pairs)
     of_task = _of_classes if task == "classification" else _of_labels
     return of_task(pairs, classes, {} if counts is None else counts)
 
 
-def _outputs(predict: Callable[[Tensor], Tensor], batches: Iterable[Sequence[Any]], outputs: int) -> Iterator[Any]:
+def outputs_of(predict: Callable[[Tensor], Tensor], batches: Iterable[Sequence[Any]], outputs: int) -> Iterator[Any]:
     """In parts, each of a bounded size however large the samples and however many the classes are."""
     for x, y, *_ in batches:
         if y is not None:

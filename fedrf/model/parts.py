@@ -63,6 +63,11 @@ class OwnParts:
         trained = [name for name in ("head", "loss", "optimizer") if getattr(self, name) is not None]
         if trained and config.method == ONE_ROUND:
             raise InputError(f"{ONE_ROUND} trains no network, so it takes no {trained[0]}. Choose another method.")
+        if config.target_labels == "train" and (self.head is not None or self.free_labels):
+            raise InputError(
+                "target_labels 'train' corrects fedrf's own head, for classes, numbers or several labels. With your "
+                "own, pass the target's labelled rows as one more source."
+            )
         if config.holdout and not self.has_classes(config):
             raise InputError("holdout scores classes, and these labels are none. Keep some rows apart yourself.")
 

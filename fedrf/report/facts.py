@@ -54,6 +54,10 @@ def facts_of(result: dict[str, Any]) -> dict[str, str]:
     facts["Target accuracy" if task == "classification" else "Target score"] = (
         scores_text(scores) if scores else f"unknown: {why}"
     )
+    if taught := result.get("target_labels"):
+        facts["Target labels"] = (
+            f"{taught['rows']:,} trained the model at weight {taught['weight']:g}, so the score is by cross-validation"
+        )
     if "calibration_error" in (scores or ()):
         assumed = "" if once or task != "classification" else ", for --prior equal"
         facts["Calibration error"] = f"{scores['calibration_error']:.3f}{assumed}"

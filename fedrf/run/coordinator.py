@@ -27,9 +27,11 @@ from fedrf.federation.server import Phase, Server
 from fedrf.federation.task import Task
 from fedrf.methods import method_of
 from fedrf.model.parts import NO_PARTS, OwnParts
+from fedrf.once.privacy import Budget
 from fedrf.run import one_round
 from fedrf.run.engine import Engine, LocalEngine
 from fedrf.run.handshake import ATTEMPTS, Handshake
+from fedrf.run.results import REHEARSAL
 from fedrf.run.site import Site
 from fedrf.train import train
 
@@ -215,6 +217,28 @@ def run_in_memory(order: Order, names: Sequence[str], engine: Engine, checkpoint
         course = _Course(order, names, engine, saved, path)
         course.train(partial(course.save, path) if path else None)
         _finish(course.server, course.sites)
+
+
+def run_for_score(order: Order, names: Sequence[str], engine: Engine, budget: Budget | None = None) -> dict[str, Any]:
+    """The same steps for a rehearsal. The target writes nothing, and tells its ``Outcome.in_brief``.
+
+    With a ``budget``, the summaries of ``fedrf-once`` are private.
+    """
+    order.own.check(order.config)
+    if order.config.method == ONE_ROUND:
+        if order.own.extractor is not None:
+            raise InputError(f"{ONE_ROUND} takes no --model.")
+        result = one_round.coordinate(
+            Handshake(engine), names, order.target, order.config, rehearses=True, budget=budget
+        )
+    else:
+        course = _Course(order, names, engine, None, None)
+        course.server.findings[REHEARSAL] = True
+        course.train(None)
+        result = _finish(course.server, course.sites)
+    if result is None or "scores" not in result:
+        raise InputError(f"{order.target} runs a release of fedrf that knows no rehearsal. Upgrade it.")
+    return result
 
 
 def _check_clients(saved: Sequence[str], names: Sequence[str]) -> None:

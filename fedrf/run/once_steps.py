@@ -37,6 +37,7 @@ from fedrf.once.solution import solve
 from fedrf.once.summary import Summary, summarize
 from fedrf.once.words import UNPINNED, rare_group_risks
 from fedrf.run.results import Outcome
+from fedrf.run.target_labels import Taught, learn_from_labels
 
 _OWNER = "the invitation"
 
@@ -98,7 +99,7 @@ class _Sampled(NamedTuple):
 
 
 class Target:
-    """The target's data. Its labels are read only for the final score."""
+    """The target's data. Its labels are read only at the end, for the score or for ``--target-labels train``."""
 
     def __init__(
         self, name: str, shards: Shards, recipe: Recipe, device: str, extractor: nn.Module | None = None
@@ -173,15 +174,23 @@ class Target:
     def adapt(
         self, invitation: Invitation, summaries: Mapping[str, Summary], run: dict[str, Any], outputs: int | None = None
     ) -> Outcome:
-        """``run`` has the ``traffic``, and the ``warnings`` that are already told."""
-        config, task = invitation.recipe.config, invitation.task
+        """``run`` has the ``traffic``, the ``warnings`` that are already told, and the target's own ``choices``."""
+        choices = run.get("choices", {})
+        config, task = replace(invitation.recipe.config, **choices), invitation.task
         unpinned = _check_weights(invitation, self._embed)
         _, rows, total, moments = self._sample(invitation.layout)
         target = TargetSample(self.name, rows, total, moments)
-        head, classes, findings, first_warnings = solve(invitation, summaries, target, outputs)
+        head, classes, findings, first_warnings = solve(
+            invitation, summaries, target, outputs, adapts=config.adapt != "never"
+        )
         model = OneRoundModel(None, invitation.features, head, task)
         schema = replace(invitation.layout, classes=classes, moments=moments)
-        scores = self._score(model, schema, task)
+        trained_rows = None
+        if config.target_labels == "train":
+            taught = self._learn_from_labels(model, schema, rows)
+            scores, trained_rows, findings["target_labels"] = taught.scores, taught.digests, taught.findings
+        else:
+            scores = self._score(model, schema, task)
 
         told = run["warnings"]
         own = [note for note in self.notes if not any(note in each for each in told)]
@@ -201,11 +210,26 @@ class Target:
             findings={"traffic": run["traffic"], **findings, "warnings": [*first_warnings, *told, *warnings]},
             history=[record | {"traffic": run["traffic"]}],
             scores=scores,
-            settings=invitation.recipe.state() | asdict(self.shards.options),
+            settings=invitation.recipe.state() | choices | asdict(self.shards.options),
             read=self.shards.summary(schema.columns),
             device=torch.device("cpu"),
             shown=lambda: model(rows[: rows_for(len(classes), NEIGHBOUR_ROWS)]),
+            trained_rows=trained_rows,
         )
+
+    def _learn_from_labels(self, model: OneRoundModel, schema: Layout, sample: Tensor) -> Taught:
+        """It changes the ``model``."""
+
+        def read(x: Tensor) -> tuple[Tensor, Tensor]:
+            rows = self._embed(x)
+            return model.features(rows), model(rows)
+
+        stream = Stream(self.shards, schema, _OWNER, Use.SCORE, task=model.task, repeats=True)
+        features = model.features(sample[:NEIGHBOUR_ROWS])
+        taught = learn_from_labels(read, stream.labelled(), features, model.task, schema.classes, stream.labels.counts)
+        model.weight += taught.correction.weights
+        model.bias += taught.correction.bias
+        return taught._replace(scores=taught.scores._replace(notes=[*stream.notes, *taught.scores.notes]))
 
     def _score(self, model: OneRoundModel, schema: Layout, task: str) -> Scores:
         if not self.shards.first.label:

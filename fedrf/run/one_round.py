@@ -1,7 +1,7 @@
 """``fedrf-once`` over an engine: the coordinator carries the two files that people would otherwise pass by hand."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from fedrf.config import Config
@@ -9,11 +9,12 @@ from fedrf.data.site_data import SiteData
 from fedrf.errors import InputError, gather, listing, reading
 from fedrf.federation.messages import TRAFFIC_KINDS
 from fedrf.once.invitation import Invitation, Recipe
+from fedrf.once.privacy import Budget
 from fedrf.once.summary import Summary, TooFewRows
 from fedrf.run import control
 from fedrf.run.handshake import Handshake
 from fedrf.run.once_steps import Target, summarize_files
-from fedrf.run.results import Outcome
+from fedrf.run.results import REHEARSAL, Outcome
 
 
 def direct_traffic(invitations: int, summaries: int) -> dict[str, int]:
@@ -22,7 +23,14 @@ def direct_traffic(invitations: int, summaries: int) -> dict[str, int]:
 
 
 def coordinate(
-    sites: Handshake, names: Sequence[str], target: str, config: Config, *, counts_relay: bool = True
+    sites: Handshake,
+    names: Sequence[str],
+    target: str,
+    config: Config,
+    *,
+    counts_relay: bool = True,
+    rehearses: bool = False,
+    budget: Budget | None = None,
 ) -> dict[str, Any] | None:
     """The result, unless the target keeps it to itself.
 
@@ -35,7 +43,8 @@ def coordinate(
     invited = sites.ask({target: control.encode(action="invite", config=asdict(config))}, target)[target]
     with reading(f"The message from {target}", "an invitation"):
         invitation, notes = invited["invitation"], list(map(str, invited["notes"]))
-    request = control.encode(action="summarize", invitation=invitation, folds=len(sources) == 1)
+    private = {} if budget is None else {"budget": asdict(budget)}
+    request = control.encode(action="summarize", invitation=invitation, folds=len(sources) == 1, **private)
     replies, summaries = sites.ask(dict.fromkeys(sources, request), None), dict[str, Any]()
     for name, reply in replies.items():
         with reading(f"The message from {name}", "a summary"):
@@ -56,7 +65,9 @@ def coordinate(
         sites.count_as("scaling", (len(sources) + 2) * invitation.nbytes)
         sites.count_as("sketch", 2 * size)
         traffic = {kind: sites.traffic[kind] for kind in TRAFFIC_KINDS}
-    run = {"traffic": traffic, "warnings": sites.notes}
+    run: dict[str, Any] = {"traffic": traffic, "warnings": sites.notes, "choices": config.target_choices()}
+    if rehearses:
+        run[REHEARSAL] = True
     return sites.ask({target: control.encode(action="adapt", **files, run=run)}, target)[target].get("result")
 
 
@@ -78,11 +89,12 @@ class Member:
         self._target = target = self._as_target(data, Config(**config))
         return control.encode(invitation=control.as_tensor(target.invitation.encode()), notes=self.told(target.notes))
 
-    def summarize(self, data: SiteData, content: Any, folds: bool) -> bytes:
+    def summarize(self, data: SiteData, content: Any, folds: bool, private: dict[str, Any] | None = None) -> bytes:
+        budget = None if private is None else Budget(**private)
         invitation = Invitation.decode(content.numpy().tobytes(), "The invitation")
         try:
             summary, notes = summarize_files(
-                invitation, data.shards, self.name, self.device, extractor=data.extractor, folds=folds
+                invitation, data.shards, self.name, self.device, extractor=data.extractor, folds=folds, budget=budget
             )
         except TooFewRows as error:
             causes = self.told([str(error)]) or [f"{self.name}: it has too few rows to hide one."]
@@ -95,4 +107,5 @@ class Member:
         decoded = {
             name: Summary.decode(each.numpy().tobytes(), f"The summary of {name}") for name, each in summaries.items()
         }
-        return target.adapt(invitation, decoded, run, data.outputs)
+        outcome = target.adapt(invitation, decoded, run, data.outputs)
+        return replace(outcome, findings=outcome.findings | {REHEARSAL: True}) if run.get(REHEARSAL) else outcome

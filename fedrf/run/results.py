@@ -11,15 +11,17 @@ from torch import Tensor
 
 import fedrf_kernels as fk
 from fedrf import folder, storage
-from fedrf.config import Config
+from fedrf.config import SMALLEST_GROUP, Config
 from fedrf.data.options import ReadOptions
 from fedrf.data.schema import Schema
+from fedrf.evaluation import trained_rows
 from fedrf.evaluation.priors import Priors
 from fedrf.evaluation.scoring import Scores
 from fedrf.model.network import Model, View
 from fedrf.once.network import OneRoundModel
 from fedrf.predict import save_model
 
+REHEARSAL = "rehearsal"  # Among the findings, it marks a run whose target is a source that only plays that part.
 _LARGEST_CONFUSION = 200  # With more classes, result.json leaves the matrix out, since it grows with their square.
 
 
@@ -35,6 +37,7 @@ class Outcome:
         device: Where the sketches were computed.
         shown: Gives a sample of the target's rows for the report's figure: before and after adaptation, or as the
             outputs of a model from summaries.
+        trained_rows: Digests of the target's rows whose labels the model has learned.
     """
 
     target: str
@@ -50,6 +53,7 @@ class Outcome:
     read: str
     device: torch.device
     shown: Callable[[], tuple[View, View] | Tensor]
+    trained_rows: Tensor | None = None
 
     def result(self, most_classes: int | None = _LARGEST_CONFUSION) -> dict[str, Any]:
         """As in result.json. docs/formats.md lists the keys."""
@@ -73,6 +77,14 @@ class Outcome:
             "settings": self.settings,
         }
 
+    def in_brief(self) -> dict[str, Any]:
+        """All that the target of a rehearsal tells. It is no more than a source's held-out score and its classes."""
+        values = self.scores.values or {}
+        scores = {name: values[name] for name in ("accuracy", "r2", "micro_f1") if name in values}
+        if values.get("rows", 0) < SMALLEST_GROUP:
+            scores = {}
+        return {"scores": scores, "bytes": sum(self.findings["traffic"].values()), "classes": self.schema.classes}
+
     def write(self, out: Path) -> dict[str, Any]:
         """Write all the files or none, and return the result."""
         from fedrf.report.page import render  # Only the target pays for importing the report.
@@ -87,4 +99,8 @@ class Outcome:
             save_model(paths[folder.MODEL], self.model, self.config, self.schema, self.options, self.priors)
             for name, text in texts.items():
                 paths[name].write_bytes(storage.as_bytes(text))
+            if self.trained_rows is None:
+                (out / folder.TRAINED_ROWS).unlink(missing_ok=True)
+            else:
+                trained_rows.FORMAT.save(out / folder.TRAINED_ROWS, {"digests": self.trained_rows})
         return result

@@ -18,8 +18,10 @@ from fedrf.evaluation.scoring import Pairs, Scores, score
 from fedrf.evaluation.shifts import shifted_columns
 from fedrf.federation.client import Client
 from fedrf.federation.objective import LABEL_SMOOTHING, Loss
-from fedrf.model.network import FREE_LABELS
+from fedrf.model.network import FREE_LABELS, LOGIT_SCALE
+from fedrf.model.scaling import Regressor
 from fedrf.run.results import Outcome
+from fedrf.run.target_labels import Taught, learn_from_labels
 
 logger = logging.getLogger("fedrf")
 
@@ -27,8 +29,11 @@ logger = logging.getLogger("fedrf")
 def conclude(client: Client, data: SiteData, schema: Schema, rows: Rows, findings: dict[str, Any]) -> Outcome:
     """``findings`` are the server's, with the ``history`` and the sources' ``moments``."""
     history = findings.pop("history")
+    taught = _learn_from_labels(client, data, schema, rows) if client.config.target_labels == "train" else None
     findings, priors = _assess(client, schema, findings, findings.pop("moments", {}))
-    scores = _score(client, data, schema, rows)
+    scores = taught.scores if taught else _score(client, data, schema, rows)
+    if taught:
+        findings["target_labels"] = taught.findings
     for note in scores.notes:
         logger.warning("%s", note)
     told = findings["warnings"]
@@ -47,12 +52,38 @@ def conclude(client: Client, data: SiteData, schema: Schema, rows: Rows, finding
         read=data.survey.summary,
         device=client.device,
         shown=client.before_and_after if client.feed.has_classes else client.logits,
+        trained_rows=taught.digests if taught else None,
     )
 
 
 @torch.no_grad()
+def _learn_from_labels(client: Client, data: SiteData, schema: Schema, rows: Rows) -> Taught:
+    """It changes the model's last layer. If the request comes twice, it starts from the same layer again."""
+    model, memory = client.model.eval(), client.local.memory
+    is_scaled = isinstance(model.classifier, Regressor)
+    layer = model.classifier.linear if is_scaled else model.classifier
+    for name, value in layer.named_parameters():
+        value.copy_(memory.setdefault(f"untaught.{name}", value.detach().clone()))
+
+    def last_input(features: Tensor) -> Tensor:
+        return LOGIT_SCALE * model.projection(features)
+
+    def read(x: Tensor) -> tuple[Tensor, Tensor]:
+        features = model.features(x).to(client.device)
+        return last_input(features), model.classify(features)
+
+    sample = torch.cat([last_input(model.embed(x)) for x in client.local.batches])
+    batches = rows.scan(client.feed.inference_rows)
+    taught = learn_from_labels(read, batches, sample, model.task, schema.classes, data.survey.labels)
+    unit = model.classifier.deviation.cpu() if is_scaled else 1.0
+    layer.weight += (taught.correction.weights / unit).T.to(layer.weight)
+    layer.bias += (taught.correction.bias / unit).to(layer.bias)
+    return taught
+
+
+@torch.no_grad()
 def _score(client: Client, data: SiteData, schema: Schema, rows: Rows) -> Scores:
-    """The one use of the target's labels."""
+    """The one use of the target's labels, unless they are to train."""
     model, counts = client.model.eval(), Counter(data.survey.labels)
     if not data.shards.first.label or (client.feed.has_classes and not counts and client.feed.loader is None):
         return Scores()

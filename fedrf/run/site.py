@@ -28,7 +28,7 @@ from fedrf.model.parts import NO_PARTS, OwnParts
 from fedrf.run import control
 from fedrf.run.handshake import SAME_MODEL, own_digest
 from fedrf.run.one_round import Member
-from fedrf.run.results import Outcome
+from fedrf.run.results import REHEARSAL, Outcome
 from fedrf.run.rounds import conclude
 
 logger = logging.getLogger("fedrf")
@@ -80,8 +80,8 @@ class Site:
                 case {"action": "invite", "config": dict(config)}:
                     self._check_out()
                     return self._member.invite(self._open(source=False), config)
-                case {"action": "summarize", "invitation": Tensor() as invitation, "folds": bool(folds)}:
-                    return self._member.summarize(self._open(source=True), invitation, folds)
+                case {"action": "summarize", "invitation": Tensor() as invitation, "folds": bool(folds), **more}:
+                    return self._member.summarize(self._open(source=True), invitation, folds, more.get("budget"))
                 case {
                     "action": "adapt",
                     "invitation": Tensor() as invitation,
@@ -199,6 +199,8 @@ class Site:
         return self._deliver(conclude(self.client, self._data, self._schema, self._rows, findings))
 
     def _deliver(self, outcome: Outcome) -> bytes:
+        if outcome.findings.get(REHEARSAL):
+            return control.encode(result=outcome.in_brief())
         if self.out is None:
             self.outcome = outcome
             return control.encode(result=None)
