@@ -62,7 +62,7 @@ def test_one_round_on_two_ranks_matches_one_process(data, tmp_path):
 
 
 @pytest.mark.parametrize("victim", [1, 0])
-@pytest.mark.slow
+@pytest.mark.ci
 def test_a_killed_rank_is_restarted_from_the_checkpoint(data, unbroken, tmp_path, victim):
     command = f"{TORCHRUN} 2 --max-restarts 1 -m fedrf train {data} {FLAGS} --rounds {LONG} --checkpoint-seconds 0"
     with Process(command, tmp_path / "log") as launch:

@@ -93,7 +93,7 @@ def test_a_full_disk_ends_in_one_line_and_loses_nothing(tmp_path, data, unbroken
     assert outputs(tmp_path) == outputs(unbroken)
 
 
-@pytest.mark.slow
+@pytest.mark.ci
 def test_a_killed_process_is_resumed(tmp_path, data):
     flags = ("--rounds", 60, "--local-steps", 1)
     killed = arguments(data, tmp_path / "killed", *flags)
@@ -163,7 +163,7 @@ def test_a_damaged_or_newer_checkpoint_is_refused(tmp_path, data):
     assert "cannot be read as a fedrf checkpoint" in refusal(*arguments(data, tmp_path, "--resume"))
 
 
-@pytest.mark.slow
+@pytest.mark.ci
 def test_a_run_that_is_killed_again_and_again_ends_with_the_same_model(tmp_path, data):
     flags, random = ("--rounds", 150, "--resume"), Random(0)
     killed = [sys.executable, "-m", "fedrf", *map(str, arguments(data, tmp_path / "killed", *flags))]
