@@ -91,8 +91,9 @@ def test_no_step_waits_for_the_card(card, method):
     assert later_waits == waits
 
 
+WEIGHTED = {"loss": nn.CrossEntropyLoss(torch.ones(3))}
 OWN = {
-    "a head, a loss and an optimiser": lambda: (parts.loaders(70), parts.seeded(parts.for_rows)),
+    "a head, a loss and an optimiser": lambda: (parts.loaders(70), parts.seeded(parts.for_rows) | WEIGHTED),
     "padded keywords": lambda: (parts.text_loaders(), {"extractor": parts.Words(), "optimizer": parts.with_schedule}),
     "regression": lambda: ({name: TensorDataset(x, x[:, 0]) for name, (x, _) in ROWS.items()}, {"task": "regression"}),
     "labels": lambda: ({name: TensorDataset(x, x > 0) for name, (x, _) in ROWS.items()}, {"task": "multilabel"}),

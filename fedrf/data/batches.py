@@ -58,6 +58,13 @@ def _holds_numbers(value: Any) -> bool:
     return value.dtype.kind in "biufc" if isinstance(value, np.ndarray) else isinstance(value, Tensor | Number)
 
 
+def _parameters_of(network: nn.Module | None) -> list[inspect.Parameter]:
+    """Those of its ``forward``. TorchScript does not tell."""
+    if network is None or isinstance(network, torch.jit.ScriptModule):
+        return []
+    return list(inspect.signature(network.forward).parameters.values())
+
+
 class Unpacker:
     """Finds the sample and the label in ``x``, ``(x,)``, ``(x, y)`` or a dict, be that one item or a batch.
 
@@ -70,7 +77,7 @@ class Unpacker:
     def __init__(self, name: str, network: nn.Module | None = None, *, task: str = "", own_loss: bool = False) -> None:
         self.name, self._task, self._own_loss = name, task, own_loss
         self.left_out: dict[str, None] = {}
-        parameters = [] if network is None else list(inspect.signature(network.forward).parameters.values())
+        parameters = _parameters_of(network)
         named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
         self._names = [each.name for each in named]
         self._needs_first = bool(named) and named[0].default is inspect.Parameter.empty

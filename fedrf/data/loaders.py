@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sized
 from functools import cached_property
-from itertools import count
+from itertools import count, islice
 from typing import Any
 
 import numpy as np
@@ -56,8 +56,8 @@ class LoaderRows(Rows):
             return None
         if loader.batch_sampler is None:  # Each item is a batch.
             return len(loader.dataset) * self.batch_size
-        if not self.is_stream and loader.batch_size and isinstance(loader.sampler, Sized):
-            return min(len(loader.dataset), len(loader.sampler))
+        if isinstance(sampler := getattr(loader.batch_sampler, "sampler", None), Sized):
+            return min(len(loader.dataset), len(sampler))
         return len(loader.dataset)
 
     @cached_property
@@ -98,7 +98,10 @@ class LoaderRows(Rows):
 
     def scan(self, batch_size: int) -> Iterator[Batch]:
         """One pass, in the loader's own batches. A sampler that never ends is read for as many rows as there are."""
-        return _first_rows(self._pass(self._twin(shuffled=False), 0, 0), len(self))
+        batches = self._pass(self._twin(shuffled=False), 0, 0)
+        if self.loader.batch_sampler is None and self._given_length is not None:
+            return islice(batches, len(self.loader))  # Its rows are only estimated, from its first batch.
+        return _first_rows(batches, len(self))
 
     def stream(self, batch_size: int, seed: int, position: int = 0) -> Iterator[Batch]:
         """To reach ``position``, the batches before it in its pass are loaded again."""

@@ -1,9 +1,10 @@
 """A source's loss on its labels: the user's own, or the task's."""
 
+import copy
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fedrf.errors import InputError
@@ -34,6 +35,8 @@ class BalancedCrossEntropy:
 
 def plain_loss(model: Model, task: str, own: Loss | None) -> Loss:
     """The loss of outputs and labels, wherever ``BalancedCrossEntropy`` does not apply."""
+    if isinstance(own, nn.Module):
+        own = copy.deepcopy(own).to(model.device)  # It may hold the classes' weights.
 
     def users(outputs: Tensor, labels: Tensor) -> Tensor:
         assert own is not None

@@ -74,7 +74,11 @@ def input_dtype(network: nn.Module) -> torch.dtype:
 
 
 def own_copy(network: nn.Module) -> nn.Module:
-    own = copy.deepcopy(network).cpu()
+    own = copy.deepcopy(network)
+    for parameter in own.parameters():
+        if not parameter.is_leaf:  # TorchScript copies them as results of a computation, which no optimiser takes.
+            parameter.detach_().requires_grad_()
+    own = own.cpu()
     for layer in frozen_layers(own):
         if isinstance(layer, BatchNorm):
             layer.track_running_stats = False  # It still uses its statistics, but nothing resets them.

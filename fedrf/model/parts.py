@@ -68,6 +68,10 @@ class OwnParts:
                 "target_labels 'train' corrects fedrf's own head, for classes, numbers or several labels. With your "
                 "own, pass the target's labelled rows as one more source."
             )
+        if isinstance(self.loss, nn.Module) and any(each.requires_grad for each in self.loss.parameters()):
+            raise InputError(
+                "The loss has parameters, which no client would train. Move them to the head, or freeze them."
+            )
         if config.holdout and not self.has_classes(config):
             raise InputError("holdout scores classes, and these labels are none. Keep some rows apart yourself.")
 

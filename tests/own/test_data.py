@@ -69,6 +69,12 @@ def test_rows_that_a_sampler_repeats_do_not_pass_for_enough_to_sketch():
     assert result.summary["distances"].keys() == {"b"}
 
 
+def test_all_of_a_targets_own_batches_are_scored_whatever_their_sizes():
+    x, y = blobs(100, seed=0)
+    batches = DataLoader([(x[:10], y[:10]), (x[10:], y[10:])], batch_size=None)
+    assert fit(datasets() | {"target": batches}, settings={"rounds": 1}).summary["target_scores"]["rows"] == 100
+
+
 def test_a_stream_is_counted_and_learned():
     result = fit({name: Blobs(seed, 3) for seed, name in enumerate(NAMES)}, settings={"learning_rate": 0.02})
     assert result.target_accuracy > 85

@@ -151,6 +151,11 @@ def test_any_optimiser_and_scheduler_trains_and_is_saved(optimizer, tmp_path):
     assert result.target_accuracy > 80
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_network_trains():
+    assert fit(datasets(), extractor=torch.jit.script(perceptron()), optimizer=adam).target_accuracy > 85
+
+
 def test_frozen_weights_are_not_sent():
     def traffic(width):
         frozen = nn.Sequential(nn.Linear(6, width), nn.BatchNorm1d(width), nn.Linear(width, 8)).requires_grad_(False)
@@ -185,6 +190,7 @@ ELSEWHERE = nn.Linear(2, 2)
         ({"on_round": print, "settings": {"method": "fedrf-once"}}, "fedrf-once .* neither on_round"),
         ({"loss": nn.CrossEntropyLoss}, r"such as nn.MSELoss\(\)"),
         ({"loss": nn.CrossEntropyLoss(reduction="none")}, r"one number .* shape \(64,\)"),
+        ({"loss": nn.Bilinear(3, 1, 1)}, "loss has parameters"),
         ({"optimizer": adam(ELSEWHERE.parameters())}, "function that makes one"),
         ({"optimizer": lambda _: adam(ELSEWHERE.parameters())}, "the parameters that it is given"),
         ({"optimizer": lambda _: None}, "must return a torch optimiser"),
