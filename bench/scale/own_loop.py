@@ -92,7 +92,7 @@ def race(workload: Workload, setting: Setting, clients: list[tuple[Tensor, Tenso
     taken off the call's. Every round of ``fedrf-adapt`` aligns here, and its target trains too.
     """
     datasets = {str(number): TensorDataset(*each) for number, each in enumerate(clients[:-1])}
-    datasets["target"] = TensorDataset(*clients[-1])
+    datasets["target"] = TensorDataset(clients[-1][0])  # The plain loop scores nothing either.
     method, batch, rounds, steps = setting
     config = fedrf.Config(method=method, rounds=rounds, local_steps=steps, batch_size=batch, warmup=0.0)
     heads: dict[str, nn.Module] = {"linear": nn.Linear(workload.width, CLASSES)}

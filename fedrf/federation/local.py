@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -55,7 +56,8 @@ class Local:
         self, model: Model, feed: Feed, config: Config, num_sources: int, is_target: bool, own: OwnParts = NO_PARTS
     ) -> None:
         self.model, self.feed, self.is_target, self.device = model, feed, is_target, model.device
-        self.random_features = random_features(config).to(self.device)
+        self.random_features = random_features(replace(config, feature_dim=model.sketched_width(config)))
+        self.random_features.to(self.device)
         # bfloat16 has float32's range, so it needs no loss scaling, whose checks would stall every step.
         # NVIDIA's cards before Ampere lack it. ROCm has it on every card, and reports a capability of 8 or more.
         self.mixed_precision = self.device.type == "cuda" and torch.cuda.get_device_capability(self.device)[0] >= 8

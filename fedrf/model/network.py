@@ -91,6 +91,12 @@ class Model(nn.Module):
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
+    def sketched_width(self, config: Config) -> int:
+        """That of the unit-norm features. Under the user's head, narrow ones are sketched as they are."""
+        if self.pooling is not None and isinstance(self.extractor[2], nn.Identity):
+            return self.pooling.width
+        return config.feature_dim
+
     def train(self, mode: bool = True) -> "Model":
         super().train(mode)
         if self.frozen is not None:
@@ -307,7 +313,13 @@ def _own_model(
         with trying_extractor(f"samples of shape {tuple(shape)}"):
             found = find_pooling(network, [zeros], averages=own.head is not None)
         pooling = pooling or found
-    last = nn.Linear(pooling.width, config.feature_dim) if own.head is None else FixedProjection(pooling.width, config)
+    last: nn.Module
+    if own.head is None:
+        last = nn.Linear(pooling.width, config.feature_dim)
+    elif 2 <= pooling.width <= config.feature_dim:
+        last = nn.Identity()
+    else:
+        last = FixedProjection(pooling.width, config)
     # The pooling stands in for the second layer, which keeps the others' names as earlier releases saved them.
     extractor = nn.Sequential(network, nn.Identity(), last)
     model = Model(None, Cast(real_dtype(network)), extractor, projection(), classifier(), from_scratch=True)

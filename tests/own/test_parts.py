@@ -106,11 +106,12 @@ def test_segmentation_trains_aligns_and_is_scored_by_position(loss):
     assert result.history[-1]["target_loss"] > 0
 
 
-def test_the_sketch_of_pooled_features_trains_the_extractor():
+@pytest.mark.parametrize("feature_dim", [4, 16])
+def test_the_sketch_of_pooled_features_trains_the_extractor(feature_dim):
     data = datasets() | {"target": TensorDataset(clients()["target"][0] + 3)}
 
     def distance(weight):
-        settings = {"method": "fedrf-adapt", "mmd_weight": weight, "warmup": 0.25}
+        settings = {"method": "fedrf-adapt", "mmd_weight": weight, "warmup": 0.25, "feature_dim": feature_dim}
         parts = {"extractor": nn.Sequential(linear(6, 16), nn.Unflatten(1, (8, 2))), "optimizer": adam}
         head = nn.Sequential(nn.Flatten(), linear(16, 3))
         return fit(data, **parts, head=head, settings=settings).summary["distances"]["a"]
