@@ -116,8 +116,10 @@ def label_means(sums: NoisySums, task: str) -> Tensor:
 
 def regression(sums: NoisySums, basis: Basis, target: Tensor, task: str) -> Regression:
     """From the sources' pooled ``sums``, and the z of some of the ``target``'s rows."""
-    spread = _Spread.of(target, whole=sums.zz is not None)
     seen_mean, means = sums.z / sums.rows, label_means(sums, task)
+    if not basis.width or (task == "classification" and len(means) == 1):  # There is nothing to learn.
+        return Regression(torch.zeros_like(sums.zy), seen_mean, means, torch.zeros_like(means), None, 0.0)
+    spread = _Spread.of(target, whole=sums.zz is not None)
     apart = (seen_mean - spread.mean) @ spread.directions
     centre = spread.mean + spread.directions @ (apart * _gains(apart, spread.expected, sums.z_noise / sums.rows**2))
 

@@ -19,8 +19,8 @@ from fedrf.once.table_sums import TableSums
 from fedrf.once.vector_sums import VectorSums
 
 _MOST_EXPLAINED = 0.75  # Classes are believed to explain at most this share of a score's variance.
-_SHARPEST = 2.0  # A target that has shifted may never reach that score, so the factor on the logits stops here.
-_NOISE_FACTOR = 2  # The noise in the Gram matrix, and the labels' small variance, make noise count so much more.
+_SHARPEST = 2.0  # The greatest factor on many classes' logits. A target that has shifted could ask for any.
+_NOISE_FACTOR = 2  # Noise counts double, since the Gram matrix has some too.
 _SEEN_SHARE = 0.05  # A class that only private sources have matters once so much of the target seems to be of one.
 _SAMPLE_NUMBERS = 1 << 24
 
@@ -28,7 +28,7 @@ _SAMPLE_NUMBERS = 1 << 24
 def worth_of_a_row(sums: NoisySums, basis: Basis, task: str) -> float:
     """Beside a row without noise: the variance of a sum by chance, over that by chance and noise together."""
     noise = float(sums.zy_noise.max()) if task == "classification" else sums.z_noise
-    chance = sums.rows * basis.columns / basis.width
+    chance = sums.rows * basis.columns / max(basis.width, 1)
     return chance / (chance + _NOISE_FACTOR * noise)
 
 
@@ -124,7 +124,7 @@ def _fit(
 ) -> tuple[Fit, Linear]:
     """The model, and its least-squares scores."""
     basis = Basis(features)
-    rows = rows[: max(256, min(2 * NEIGHBOUR_ROWS, _SAMPLE_NUMBERS // basis.width))]
+    rows = rows[: max(256, min(2 * NEIGHBOUR_ROWS, _SAMPLE_NUMBERS // max(basis.width, 1)))]
     z = torch.cat([basis(features(part)) for part in rows.split(1024)])
     total, shares = _pooled(sources, basis, task)
     found = denoising.regression(total, basis, z, task)

@@ -104,7 +104,14 @@ def test_no_draw_of_the_noise_is_refused_but_a_false_summary_is(sites, seeded_no
 
 def test_noise_that_names_one_class_alone_gives_a_warning_and_no_refusal(tmp_path, seeded_noise):
     sites = Sites(tmp_path, 5)
-    assert "only the class" in sites.result(sites.summary("a", *private(1, classes=1)))["warnings"][0]
+    assert "only the class" in sites.result(sites.summary("a", *private(50, classes=1)))["warnings"][0]
+
+
+def test_a_target_in_which_no_column_varies_gets_a_warning_and_no_error(tmp_path, seeded_noise):
+    sites = Sites(tmp_path, 5)
+    np.savez(tmp_path / "t", x=np.ones((30, 5)))
+    sites.invitation = invite(tmp_path / "t.npz", tmp_path / "constant")
+    assert sites.result(sites.summary("a", *private(8)))["warnings"]
 
 
 def test_few_rows_send_no_gram_matrix(tmp_path, seeded_noise):
