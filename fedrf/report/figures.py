@@ -67,11 +67,12 @@ def curves(history: Sequence[dict[str, Any]]) -> str:
 
 def predictions(values: np.ndarray, title: str, points: Sequence[Sequence[float]] | None, names: Sequence[str]) -> str:
     """A histogram of ``values`` and, if there are any, ``points`` that should lie on the diagonal."""
+    values = values.astype(float)  # In float32, the margin around equal values would be lost to rounding.
 
     def draw(figure: Figure) -> None:
         histogram, *others = figure.subplots(1, 2 if points else 1, squeeze=False)[0]
         margin = 1e-3 * max(np.ptp(values), 1e-3 * np.abs(values).max(), 1e-9)  # All the values may be equal.
-        histogram.hist(values.astype(float), 30, range=(values.min() - margin, values.max() + margin), color=BLUE)
+        histogram.hist(values, 30, range=(values.min() - margin, values.max() + margin), color=BLUE)
         histogram.set(xlabel=title, yticks=[])
         for axes in others:
             across, up = np.array(points)[:, :2].T

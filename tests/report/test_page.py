@@ -4,6 +4,9 @@ import re
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
+import numpy as np
+
+from fedrf.report import figures
 from tests.support import ODD_NAMES, QUICK, patients, succeed, write_clients
 
 
@@ -46,3 +49,7 @@ def test_the_report_of_an_unlabelled_target_leads_with_warnings_and_claims_no_sc
     text = " ".join(Page(tmp_path / "run/report.html").texts)
     assert text.index('unknown categories "attic"') < text.index("nothing here proves")
     assert "Confusion" not in text
+
+
+def test_a_histogram_of_equal_float32_values_is_drawn():
+    assert "<svg" in figures.predictions(np.ones(50, dtype=np.float32), "probability", None, ("x", "y"))
