@@ -152,7 +152,8 @@ def _with_room_for_operands(kernel: str, shape: TileShape, tiles: Tiles) -> Tile
     if kernel == "product":
         return tiles._replace(frequencies=32, rows=64 if shape.omega_split else tiles.rows)
     if kernel == "fused":
-        return tiles._replace(frequencies=32) if shape.width == FUSED_WIDTH else tiles
+        crowded = shape.width == FUSED_WIDTH or (shape.grouped and split)
+        return tiles._replace(frequencies=max(16, tiles.frequencies // 2)) if crowded else tiles
     if shape.width <= 64:
         return tiles
     if split:
@@ -170,6 +171,8 @@ def _fitted(kernel: str, shape: TileShape, card: Card) -> Tiles:
     tiles = _preferred(kernel, shape)
     if card.operands_in_registers:
         tiles = _with_room_for_operands(kernel, shape, tiles)
+    if card.tensor_memory and kernel in ("sketch", "slopes") and shape.width > FUSED_WIDTH:
+        tiles = tiles._replace(frequencies=min(tiles.frequencies, 64))  # More would spill registers.
     while _bytes_needed(kernel, shape, tiles) > max(card.shared_memory, _SMALL_CARD):
         tiles = _smaller(tiles)
     if card.tensor_memory:

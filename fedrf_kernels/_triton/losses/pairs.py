@@ -90,14 +90,21 @@ def _mend_near_rows(
 
 @triton.jit
 def _soft_coefficients(
-    left: tl.tensor, right: tl.tensor, i: tl.tensor, j: tl.tensor, rows: tl.tensor, columns: tl.tensor
+    left: tl.tensor,
+    right: tl.tensor,
+    i: tl.tensor,
+    j: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    CHAINED: tl.constexpr,
 ) -> tl.tensor:
+    """left · rightᵀ at float32's precision. On tensor cores that is a chain of three products."""
     total = tl.zeros([TILE, TILE], tl.float32)
     for first in range(0, columns, 16):
         c = first + tl.arange(0, 16)[None, :]
         a = tl.load(left + i[:, None] * columns + c, (i[:, None] < rows) & (c < columns), 0.0)
         b = tl.load(right + j[:, None] * columns + c, (j[:, None] < rows) & (c < columns), 0.0)
-        total += tl.dot(a, tl.trans(b), input_precision="tf32x3")
+        total += tl.dot(a, tl.trans(b), input_precision="tf32x3" if CHAINED else "ieee")
     return total
 
 
@@ -202,7 +209,7 @@ def pairs_kernel(
     twice = tl.where((own_rows < rows) & (j >= n), 2.0, 1.0)[None, :]
     if groups is None:
         first = batch * rows * 2 * classes
-        coefficients = _soft_coefficients(left + first, columns + first, i, j, rows, 2 * classes)
+        coefficients = _soft_coefficients(left + first, columns + first, i, j, rows, 2 * classes, CHAINED)
     else:
         columns += 2 * batch * rows
         row_weights = tl.load(columns + 2 * i + (i >= n), i < rows, 0.0)
