@@ -24,6 +24,7 @@ _HALF_LOST = [ADAPT | {"message_loss": 0.5}, PLUS | {"message_loss": 0.5}]
 _BASELINES = [{"method": name} for name in BASELINES]
 _ONE_ROUND: list[Variant] = [{"method": name} for name in (ONE_ROUND, *POOLED)]
 _ONE_ROUND_SKEWED = [each | {"skewed": True} for each in _ONE_ROUND]
+_ON_PEOPLE = [SOURCE_ONLY, ADAPT, PLUS, _ONE_ROUND[0], *_SKEWED, _ONE_ROUND_SKEWED[0]]
 
 # For each part: the data, whether one seed will do, and the variants.
 PARTS: dict[str, list[tuple[str, bool, list[Variant]]]] = {
@@ -38,6 +39,7 @@ PARTS: dict[str, list[tuple[str, bool, list[Variant]]]] = {
         ("surf", True, _ONE_ROUND + _ONE_ROUND_SKEWED),
         ("gas", True, _ONE_ROUND),
     ],
+    "people": [(data, True, _ON_PEOPLE) for data in ("isolet", "activities-wide", "activities-table")],
     "cuts": [(data, True, [SOURCE_ONLY, PLUS, *_ONE_ROUND]) for data in LABELS],
     "skew": [("resnet50", False, _SKEWED), ("surf", False, _SKEWED)],
     "baselines": [("resnet50", False, _BASELINES), ("surf", False, _BASELINES), ("digits", True, _BASELINES)],

@@ -3,6 +3,7 @@
 import csv
 import tempfile
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -50,8 +51,8 @@ class Run(NamedTuple):
         )
 
 
-def perform(run: Run, root: Path, saved: WarmUps) -> dict[str, Any]:
-    """The target's accuracy after the last round, and all bytes sent."""
+def perform(run: Run, root: Path, saved: WarmUps, **settings: Any) -> dict[str, Any]:
+    """The target's accuracy after the last round, and all bytes sent. ``settings`` are for a run in rounds."""
     clients = dict(load(root, run.data))
     if run.skewed:
         clients[run.target] = skewed(clients[run.target], num_classes(clients, run.target))
@@ -59,7 +60,9 @@ def perform(run: Run, root: Path, saved: WarmUps) -> dict[str, Any]:
         return _pooled(run, root, clients)
     if run.method == ONE_ROUND:
         return _from_files(run, clients)
-    federation = warmed_up(clients, run.target, METHODS.get(run.method, method_of)(run.config()), saved)
+    federation = warmed_up(
+        clients, run.target, METHODS.get(run.method, method_of)(replace(run.config(), **settings)), saved
+    )
     if run.method in LOCKSTEP:
         LOCKSTEP[run.method](federation)
     else:

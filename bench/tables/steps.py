@@ -14,14 +14,18 @@ from bench.tables.report import markdown
 from bench.tables.runs import Run, append_row, perform, unfinished
 
 NOTHING = "nothing"
+SKETCH, BOTH = "Σℓ, beside the pseudo-labels", "Σℓ alone"  # The second is measured without the pseudo-labels.
+PSEUDO_LABELS = "Pseudo-labels, beside Σℓ"
 # For each step, a name in fedrf and what takes its place.
 STEPS: dict[str, tuple[str, object]] = {
     "Recentring": ("methods.plus.restandardise", lambda *_: None),
-    "Neighbours": ("methods.plus.plan.propagate", lambda probabilities, _: probabilities),
+    "Neighbours": ("adaptation.pseudo_labels.neighbours_pay", lambda *_: False),
+    "The sources' trial of neighbours": ("adaptation.pseudo_labels.neighbours_pay", lambda *_: True),
     "One-sided links": ("adaptation.neighbours.ONE_SIDED", 0.0),
-    "Sharpening": ("methods.plus.plan.TEMPERATURE", 1.0),
-    "Balancing": ("methods.plus.plan.pull_to_sources", lambda *_: 0.0),
-    "The MMD term": ("methods.plus.FedRFPlus.loss", lambda self, local, *_: self.pseudo_label_loss(local)),
+    "Sharpening": ("adaptation.pseudo_labels.TEMPERATURE", 1.0),
+    "Balancing within the errors": ("adaptation.pseudo_labels.pull_by_errors", lambda *_: 0.0),
+    "Balancing of clusters": ("adaptation.pseudo_labels.pull_by_clusters", lambda *_: 0.0),
+    PSEUDO_LABELS: ("methods.plus.FedRFPlus.pseudo_label_loss", lambda *_: 0.0),
 }
 IMAGE_STEPS: dict[str, tuple[str, object]] = {
     "Renewing the labels": ("methods.plus.STEPS_PER_PLAN", 10**9),
@@ -32,6 +36,9 @@ COLUMNS = {
     ("resnet50", True): "… skewed",
     ("surf", False): "SURF",
     ("surf", True): "… skewed",
+    ("isolet", False): "ISOLET",
+    ("activities-wide", False): "Activities, 270",
+    ("activities-table", False): "Activities, 90",
     ("digits", False): "Digits",
 }
 
@@ -43,19 +50,26 @@ class StepRun(NamedTuple):
     without: str
 
 
+def perform_without(run: StepRun, root: Path, saved: WarmUps) -> float:
+    change = (STEPS | IMAGE_STEPS).get(PSEUDO_LABELS if run.without == BOTH else run.without)
+    settings = {"mmd_weight": 0.0} if run.without in (SKETCH, BOTH) else {}
+    with patch(f"fedrf.{change[0]}", change[1]) if change else nullcontext():
+        return perform(Run(run.data, run.target, 0, "fedrf-plus", skewed=run.skewed), root, saved, **settings)[
+            "accuracy"
+        ]
+
+
 def run_steps(root: Path, results: Path) -> None:
     planned = [
         StepRun(data, target, skewed, without)
         for data, skewed in COLUMNS
         for target in client_names(root, data)
-        for without in [NOTHING, *STEPS, *(IMAGE_STEPS if data == "digits" else ())]
+        for without in [NOTHING, SKETCH, BOTH, *STEPS, *(IMAGE_STEPS if data == "digits" else ())]
     ]
-    for (data, target), sharing in groupby(sorted(unfinished(planned, results)), lambda run: run[:2]):
+    for _, sharing in groupby(sorted(unfinished(planned, results)), lambda run: run[:2]):
         saved: WarmUps = {}
         for run in sharing:
-            change = (STEPS | IMAGE_STEPS).get(run.without)
-            with patch(f"fedrf.{change[0]}", change[1]) if change else nullcontext():
-                accuracy = perform(Run(data, target, 0, "fedrf-plus", skewed=run.skewed), root, saved)["accuracy"]
+            accuracy = perform_without(run, root, saved)
             append_row(run._asdict() | {"accuracy": accuracy}, results)
             print(*run, accuracy, flush=True)
 
@@ -64,8 +78,10 @@ def table(results: Path) -> str:
     """Markdown: the points of mean accuracy that are lost without each step."""
     runs = pd.read_csv(results).pivot(index=["data", "skewed", "target"], columns="without", values="accuracy")
     worth = runs.rsub(runs[NOTHING], axis=0).groupby(["data", "skewed"]).mean()
+    if BOTH in worth:
+        worth[BOTH] -= worth[PSEUDO_LABELS]
     columns = [each for each in COLUMNS if each in worth.index]
     lines = [["Points that `fedrf-plus` gains by", *(COLUMNS[each] for each in columns)]]
-    for step in (each for each in STEPS | IMAGE_STEPS if each in worth):
+    for step in (each for each in [BOTH, SKETCH, *STEPS, *IMAGE_STEPS] if each in worth):
         lines.append([step, *(f"{value:+z.1f}" if pd.notna(value) else "" for value in worth.loc[columns, step])])
     return f"\n### What each step is worth\n\n{markdown(lines)}"

@@ -15,11 +15,12 @@ from torch.nn import functional as F
 
 from fedrf.evaluation.calibration import minimize_lbfgs
 
-WEIGHTS = (0.0, 1.0, 4.0, 16.0, 64.0, 256.0, 1024.0)
+WEIGHTS = (0.0, 4.0, 16.0, 64.0, 256.0, 1024.0, 4096.0)
 FOLDS = 10
 FEWEST_ROWS = 10  # With fewer, cross-validation cannot tell a gain from luck.
-_WHITENING_FLOOR = 0.3  # Of the mean variance. Whitening brings out what the sources' labels gave no reason to keep.
+_WHITENING_FLOOR = 3.0  # Times the mean variance. Whitening brings out what the sources' labels left faint.
 _BIAS = 0.15  # The constant feature, beside others that have length 1 in all.
+_REGRESSION_PENALTY = 64.0  # A squared error curves far more than a log loss, so the same weights need this.
 _MANY_ROWS = 200  # From so many on, three folds are as sure as ten were.
 
 
@@ -78,7 +79,7 @@ def _path(rows: Tensor, outputs: Tensor, labels: Tensor, task: str, count: int) 
     deltas = [rows.new_zeros(rows.shape[1], outputs.shape[1])]
     for weight in WEIGHTS[1:count]:
         if task == "regression":
-            system = rows.T @ rows + torch.eye(rows.shape[1]) * 16 / weight
+            system = rows.T @ rows + torch.eye(rows.shape[1]) * _REGRESSION_PENALTY / weight
             deltas.append(torch.linalg.solve(system, rows.T @ (labels - outputs)))
             continue
 

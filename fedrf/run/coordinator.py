@@ -234,6 +234,7 @@ def run_for_score(order: Order, names: Sequence[str], engine: Engine, budget: Bu
     else:
         course = _Course(order, names, engine, None, None)
         course.server.findings[REHEARSAL] = True
+        course.server.channel.traffic.update(course.sites.traffic)
         course.train(None)
         result = _finish(course.server, course.sites)
     if result is None or "scores" not in result:

@@ -150,18 +150,17 @@ def forecast(
 
 
 def _recommended(lines: Sequence[Mapping[str, Any]], negligible: float) -> str:
-    """The method with the best mean less one standard error, or one with fewer bytes that is as good.
+    """The method that sends least, of those that the best one does not surely beat.
 
-    Some sources are hard for every method. That is no method's fault, so each source's mean is taken out first.
+    Some sources are hard for every method, so the lead is taken source by source. It counts less its standard error.
     """
-    usual = {name: mean(line["scores"][name] for line in lines) for name in lines[0]["scores"]}
+    best = max(lines, key=lambda line: line["score"])
 
-    def wary(line: Mapping[str, Any]) -> float:
-        leads = [score - usual[name] for name, score in line["scores"].items()]
-        return mean(leads) - stdev(leads) / len(leads) ** 0.5
+    def is_beaten(line: Mapping[str, Any]) -> bool:
+        leads = [best["scores"][name] - score for name, score in line["scores"].items()]
+        return mean(leads) - stdev(leads) / len(leads) ** 0.5 > negligible
 
-    best = max(map(wary, lines))
-    return min((line for line in lines if wary(line) >= best - negligible), key=lambda line: line["bytes"])["method"]
+    return min((line for line in lines if not is_beaten(line)), key=lambda line: line["bytes"])["method"]
 
 
 def lines_of(outcome: Mapping[str, Any]) -> list[str]:

@@ -243,3 +243,10 @@ def test_a_bad_node_config_is_named_in_that_nodes_log(link, caplog):
     with pytest.raises(InputError, match="north cannot go on"):
         link.run()
     assert 'unknown setting "lable"' in caplog.text
+
+
+def test_a_rehearsal_asks_only_the_sources_and_leaves_no_model(link, capsys):
+    link.run(rehearse=True, methods="source-only, fedrf-once", rounds=2, **{"num-frequencies": 8})
+    assert "Recommended: --method" in capsys.readouterr().out
+    assert not link.asked[TARGET]
+    assert not any((link.folder / name / "model.safetensors").exists() for name in SOURCES)

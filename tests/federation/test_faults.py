@@ -85,7 +85,7 @@ def test_steps_are_carried_over_only_if_their_reply_was_lost(lost):
     next(train(server, exchange))
     steps = client.model.classifier.bias.detach() - start
     assert steps.abs().max() > 1e-3
-    client.local.supervised = lambda *_: Progress()
+    client.local.supervised = lambda *_, **__: Progress()
     server.ask(Action.TRAIN, {"a": None})
     torch.testing.assert_close(client.model.classifier.bias, server.model.classifier.bias + lost * steps)
 
