@@ -11,7 +11,7 @@ from torch import Tensor
 from fedrf.data.classes import merge_classes, places_in
 from fedrf.errors import InputError, gather, listing, reading
 from fedrf.evaluation.warnings import change_notes
-from fedrf.once import discriminant, least_squares, with_noise
+from fedrf.once import beside_exact, discriminant, least_squares, with_noise
 from fedrf.once.basis import Basis
 from fedrf.once.duplicates import check_duplicates
 from fedrf.once.features import TableFeatures
@@ -113,14 +113,14 @@ def _fit_with_noise(
         return _Group(sources, places, with_noise.fit(sums, features, rows, task, adapts=adapts), None)
     if isinstance(features, TableFeatures):
         own = _fit(invitation, exact, places, rows, alone=len(exact) == 1, adapts=adapts)
-        fit = with_noise.beside_exact(sums, own.fit, own.losses, features, rows, task)
+        fit = beside_exact.fit_table(sums, own.fit, own.losses, features, rows, task)
         return _Group(sources, places, fit, own.losses)
 
     def fit_of(kept: dict[str, Any]) -> Fit:
         chosen = {name: sources[name]._replace(sums=each) for name, each in kept.items()}
         return _fit(invitation, chosen, places, rows, alone=len(chosen) == 1, adapts=adapts).fit
 
-    fit = with_noise.beside_exact_vectors(dict(zip(sources, sums, strict=True)), fit_of, features, rows)
+    fit = beside_exact.fit_vectors(dict(zip(sources, sums, strict=True)), fit_of, features, rows)
     return _Group(sources, places, fit, None)
 
 

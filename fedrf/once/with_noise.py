@@ -1,6 +1,6 @@
-"""The model of private sources, alone or beside exact ones. Each source counts for as much as its noise allows."""
+"""The model of private sources. Each counts for as much as its noise allows."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import reduce
 
@@ -8,10 +8,10 @@ import torch
 from scipy.optimize import brentq
 from torch import Tensor
 
-from fedrf.once import denoising, least_squares
+from fedrf.once import denoising
 from fedrf.once.basis import Basis
 from fedrf.once.denoising import Regression
-from fedrf.once.features import Features, TableFeatures, VectorFeatures
+from fedrf.once.features import Features, TableFeatures
 from fedrf.once.fitting import NEIGHBOUR_ROWS, Fit, Linear, pseudo_labels, rows_for, unit_margin
 from fedrf.once.logits import label_logits
 from fedrf.once.noisy_sums import NoisySums
@@ -21,7 +21,6 @@ from fedrf.once.vector_sums import VectorSums
 _MOST_EXPLAINED = 0.75  # Classes are believed to explain at most this share of a score's variance.
 _SHARPEST = 2.0  # The greatest factor on many classes' logits. A target that has shifted could ask for any.
 _NOISE_FACTOR = 2  # Noise counts double, since the Gram matrix has some too.
-_SEEN_SHARE = 0.05  # A class that only private sources have matters once so much of the target seems to be of one.
 _SAMPLE_NUMBERS = 1 << 24
 
 
@@ -88,8 +87,8 @@ def _logits(found: Regression, z: Tensor, rows: float, task: str) -> Linear:
     return model if task == "multilabel" else model.outputs(torch.tensor([1])).times(torch.tensor([-0.5, 0.5]))
 
 
-def _mixed(own: Linear, other: Linear, share: Tensor | float) -> Linear:
-    return Linear(own.weights.double().lerp(other.weights, share), own.bias.double().lerp(other.bias, share))
+def mixture(own: Linear, other: Linear, share: Tensor | float) -> Linear:
+    return Linear(*(mine.double().lerp(theirs.double(), share) for mine, theirs in zip(own, other, strict=True)))
 
 
 def _adapted(model: Linear, z: Tensor, points: Tensor, basis: Basis) -> Linear | None:
@@ -107,7 +106,7 @@ def _adapted(model: Linear, z: Tensor, points: Tensor, basis: Basis) -> Linear |
     else:
         weights = torch.linalg.solve(centred.T @ centred + basis.columns * torch.eye(basis.width), centred.T @ labels)
     own = Linear(weights, shares - mean @ weights)
-    mixed = _mixed(model.times(unit_margin(model(z))), own.times(unit_margin(own(z))), 0.5)
+    mixed = mixture(model.times(unit_margin(model(z))), own.times(unit_margin(own(z))), 0.5)
     scores, wanted = mixed(z), float(model(z).softmax(1).amax(1).mean())
     return mixed.times(_root(lambda factor: float((factor * scores).softmax(1).amax(1).mean()) - wanted, 1e-4, 1e2))
 
@@ -119,7 +118,7 @@ def _root(rising: Callable[[float], float], low: float, high: float) -> float:
     return high if rising(high) <= 0 else brentq(rising, low, high, rtol=1e-4)
 
 
-def _fit(
+def fit_and_scores(
     sources: Sequence[NoisySums], features: Features, rows: Tensor, task: str, *, adapts: bool
 ) -> tuple[Fit, Linear]:
     """The model, and its least-squares scores."""
@@ -133,7 +132,7 @@ def _fit(
     if has_many_classes and total.zz is not None:
         # Many classes' least squares leans on weak directions, where sites differ. Their means alone do not.
         plain = denoising.regression(replace(total, zz=None), basis, z, task)
-        logits, kept = _mixed(logits, _logits(plain, z, total.rows, task), 0.5), max(kept, plain.kept)
+        logits, kept = mixture(logits, _logits(plain, z, total.rows, task), 0.5), max(kept, plain.kept)
     changed = step = 0.0
     if adapts and has_many_classes and kept:
         z = z[: rows_for(len(total.counts), NEIGHBOUR_ROWS)]
@@ -147,70 +146,4 @@ def _fit(
 
 def fit(sources: Sequence[NoisySums], features: Features, rows: Tensor, task: str, *, adapts: bool = True) -> Fit:
     """The model for a target with these ``rows``, from private sources alone."""
-    return _fit(sources, features, rows, task, adapts=adapts)[0]
-
-
-def _lacked_by(sources: Sequence[TableSums | VectorSums]) -> Tensor:
-    return torch.stack([each.counts for each in sources]).sum(0) < 0.5
-
-
-def _finds(found: Fit, classes: Tensor, features: Features, rows: Tensor) -> bool:
-    """Whether a model gives these classes to a fair share of the target's rows."""
-    predicted = found.model(features(rows[: rows_for(len(classes), NEIGHBOUR_ROWS)])).argmax(1)
-    return bool(classes[predicted].float().mean() >= _SEEN_SHARE)
-
-
-def beside_exact_vectors(
-    sources: Mapping[str, VectorSums | NoisySums],
-    fit_of: Callable[[dict[str, VectorSums]], Fit],
-    features: VectorFeatures,
-    rows: Tensor,
-) -> Fit:
-    """The discriminant of the exact sources, and of each private one whose means have less noise than chance."""
-    basis = Basis(features)
-    exact = [each for each in sources.values() if isinstance(each, VectorSums)]
-    if (is_new := _lacked_by(exact)).any():
-        joint = fit(
-            [NoisySums.of(each, basis) for each in sources.values()], features, rows, "classification", adapts=False
-        )
-        if _finds(joint, is_new, features, rows):
-            return joint
-    kept = {}
-    for name, each in sources.items():
-        if isinstance(each, VectorSums):
-            kept[name] = each
-        elif each.z_noise * basis.width < each.rows / 2:
-            kept[name] = each.as_vectors(features.frequencies)
-    found = fit_of(kept)
-    shares = dict(zip(kept, found.weights.tolist(), strict=True))
-    return found._replace(weights=torch.tensor([shares.get(name, 0.0) for name in sources]))
-
-
-def beside_exact(
-    sources: Sequence[TableSums | NoisySums],
-    exact_fit: Fit,
-    losses: Tensor | None,
-    features: TableFeatures,
-    rows: Tensor,
-    task: str,
-) -> Fit:
-    """The exact sources' model, moved towards the private ones' as far as that lowers the error on exact sums."""
-    exact = [each for each in sources if isinstance(each, TableSums)]
-    private = [each for each in sources if isinstance(each, NoisySums)]
-    is_new = _lacked_by(exact)
-    if task == "classification" and is_new.any():
-        basis = Basis(features)
-        joint = fit([NoisySums.of(each, basis) for each in sources], features, rows, task, adapts=False)
-        if _finds(joint, is_new, features, rows):
-            return joint
-
-    private_fit, scores = _fit(private, features, rows, task, adapts=False)
-    pull = least_squares.pull_towards(scores, exact, losses, features, each_label=task == "multilabel")
-    pull = pull if private_fit.kept else torch.zeros_like(pull)
-    if task == "multilabel":
-        pull = pull.where(~is_new, 1.0)
-    is_private = torch.tensor([isinstance(each, NoisySums) for each in sources])
-    shares = torch.zeros(len(sources), dtype=torch.float64)
-    shares[is_private] = pull.mean() * private_fit.weights
-    shares[~is_private] = (1 - pull.mean()) * exact_fit.weights.double()
-    return exact_fit._replace(model=_mixed(exact_fit.model, private_fit.model, pull), weights=shares)
+    return fit_and_scores(sources, features, rows, task, adapts=adapts)[0]

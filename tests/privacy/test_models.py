@@ -53,6 +53,14 @@ def test_a_private_source_never_costs_a_point_and_counts_by_its_noise(sites):
     assert shares[0] < 0.01 < shares[-1]
 
 
+def test_a_private_source_that_is_unlike_the_target_changes_few_predictions(sites):
+    x, y = wide(800, 7, shift=0.5, classes=CLASSES)
+    np.savez(sites.folder / "a", x=x[:, : np.load(sites.folder / "b.npz")["x"].shape[1]], y=y)
+    exact = [sites.summary(name) for name in "bc"]
+    alone = sites.result(*exact)["target_accuracy"]
+    assert abs(sites.result(sites.summary("a", *private(100)), *exact)["target_accuracy"] - alone) <= 1
+
+
 def test_a_large_private_source_helps_a_small_exact_one(sites):
     small = dict(np.load(sites.folder / "b.npz"))
     np.savez(sites.folder / "b", **{name: each[:30] for name, each in small.items()})
