@@ -1,1 +1,1 @@
-"""The slides' accuracy tables on our data, with baselines and sweeps: ``python -m bench.tables DATA``."""
+"""FedRF-Adapt's accuracy tables on our data, with baselines and sweeps: ``python -m bench.tables DATA``."""

@@ -5,7 +5,7 @@ import logging
 from itertools import groupby
 from pathlib import Path
 
-from bench.tables import report, sites, steps
+from bench.tables import checks, report, sites, steps
 from bench.tables.data import FOLDERS, IMAGES, client_names
 from bench.tables.federation import WarmUps
 from bench.tables.images import run_on_images
@@ -14,7 +14,7 @@ from bench.tables.runs import append_row, perform, unfinished
 
 RESULTS = Path(__file__).parents[1] / "results"
 DOCS = Path(__file__).parents[2] / "docs"
-OTHER_PARTS = "tables", "steps", "images"
+OTHER_PARTS = "tables", "steps", "images", "rehearsals", "labels"
 MARKER = "<!-- python -m bench.tables -->\n"
 
 
@@ -26,6 +26,7 @@ def main(arguments: list[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     results, on_tables = options.results / "tables_runs.csv", options.results / "tables_sites.csv"
     by_step = options.results / "tables_steps.csv"
+    checked = options.results / "tables_checks.csv"
 
     if options.data is not None:
         if not any(client_names(options.data, data) for data in FOLDERS):
@@ -41,6 +42,8 @@ def main(arguments: list[str] | None = None) -> None:
             print(*each, outcome["score"], flush=True)
         if "steps" in options.parts:
             steps.run_steps(options.data, by_step)
+        for kind in sorted({"rehearsals", "labels"} & set(options.parts)):
+            checks.run_checks(checks.planned_checks(options.data, kind), options.data, checked)
         if "images" in options.parts and (options.data / IMAGES).is_dir():
             run_on_images(options.data, options.results / "tables_images.csv")
     if not results.exists():
@@ -48,6 +51,8 @@ def main(arguments: list[str] | None = None) -> None:
 
     finished = report.read_runs(results)
     others = [part.table(path) for part, path in [(sites, on_tables), (steps, by_step)] if path.exists()]
+    if checked.exists():
+        others.append(checks.tables(checked, finished))
     print(tables := report.tables(finished) + "".join(others))
     plots = options.results
     if options.results == RESULTS:  # The docs show the project's own results and no others.

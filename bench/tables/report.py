@@ -25,7 +25,7 @@ TITLES = {
 ORDER = ["source-only", "adabn", "autodial", "f-dan", "f-dann", "fada", "fedrf-adapt", "fedrf-tca", "fedrf-plus"]
 ORDER += [ONE_ROUND, *POOLED]
 SETTINGS = ["method", "protocol", "skewed", "message_loss", "num_frequencies"]
-SLIDES = {
+PUBLISHED = {
     "resnet50": {
         "source-only": 85.6,
         "adabn": 85.7,
@@ -63,16 +63,16 @@ def markdown(lines: list[list[str]]) -> str:
     return "".join(f"| {' | '.join(line)} |\n" for line in [lines[0], ["---"] * len(lines[0]), *lines[1:]])
 
 
-def _table(runs: pd.DataFrame, slides: dict[str, float]) -> str:
+def _table(runs: pd.DataFrame, published: dict[str, float]) -> str:
     targets = sorted(runs.target.unique())
     header = ["Method", *(f"→ {name}" for name in targets), "Mean", "Seeds", "MB in all", "MB to align"]
-    lines = [header + ["Slides"] * bool(slides)]
+    lines = [header + ["Paper"] * bool(published)]
     for label, own in runs.groupby("label", sort=False):
         by_seed = own.groupby("seed").accuracy.mean()
         line = [label, *(f"{value:.1f}" for value in own.groupby("target").accuracy.mean()[targets])]
         line += [f"{by_seed.mean():.1f}" + (f" ± {by_seed.std():.1f}" if len(by_seed) > 1 else ""), str(len(by_seed))]
         line += [f"{own.megabytes.mean():.{0 if own.megabytes.mean() >= 10 else 2}f}", f"{own.sketch.mean() / 1e6:.2f}"]
-        lines.append(line + [str(slides.get(label, ""))] * bool(slides))
+        lines.append(line + [str(published.get(label, ""))] * bool(published))
     return markdown(lines)
 
 
@@ -81,13 +81,13 @@ def tables(runs: pd.DataFrame) -> str:
     sections = []
     for data, title in TITLES.items():
         own = runs[runs.data == data]
-        for suffix, chosen, slides in [
-            ("", _plain(own), SLIDES.get(data, {})),
+        for suffix, chosen, published in [
+            ("", _plain(own), PUBLISHED.get(data, {})),
             (", each target skewed", _plain(own, skewed=True), {}),
             (", half of all messages lost", _plain(own, lost=0.5), {}),
         ]:
             if len(chosen):
-                sections.append(f"### {title}{suffix}\n\n{_table(chosen, slides)}")
+                sections.append(f"### {title}{suffix}\n\n{_table(chosen, published)}")
     return "\n".join(sections)
 
 
@@ -118,7 +118,8 @@ def plot_sweep(runs: pd.DataFrame, setting: str, path: Path) -> None:
     axes = figure.subplots()
     for method in (PLUS["method"], ADAPT["method"]):
         means = swept[swept.method == method].groupby(setting).accuracy.mean()
-        axes.plot(means.index, means.to_numpy(), "o-", label=method)
+        if len(means) > 1:
+            axes.plot(means.index, means.to_numpy(), "o-", label=method)
     axes.axhline(swept[swept.method == "source-only"].accuracy.mean(), color="grey", ls="--", label="source-only")
     if setting == "num_frequencies":
         axes.set_xscale("log", base=2)

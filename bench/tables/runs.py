@@ -22,7 +22,7 @@ from fedrf.run import coordinator
 from fedrf.train import train
 
 DEFAULTS = Config()
-# Protocol III needs more than T_C = 100 rounds to mean anything, so a round is a single step, as on the slides.
+# Protocol III needs more than T_C = 100 rounds to mean anything, so a round is a single step, as in FedRF-Adapt.
 SINGLE_STEPS: dict[str, Any] = {"local_steps": 1, "rounds": DEFAULTS.rounds * DEFAULTS.local_steps, "warmup": 0.5}
 
 AnyRun = TypeVar("AnyRun", bound=tuple)

@@ -77,10 +77,10 @@ def run_steps(root: Path, results: Path) -> None:
 def table(results: Path) -> str:
     """Markdown: the points of mean accuracy that are lost without each step."""
     runs = pd.read_csv(results).pivot(index=["data", "skewed", "target"], columns="without", values="accuracy")
-    worth = runs.rsub(runs[NOTHING], axis=0).groupby(["data", "skewed"]).mean()
+    worth = runs.rsub(runs[NOTHING], axis=0).groupby(["data", "skewed"]).agg(lambda each: each.mean(skipna=False))
     if BOTH in worth:
         worth[BOTH] -= worth[PSEUDO_LABELS]
-    columns = [each for each in COLUMNS if each in worth.index]
+    columns = [each for each in COLUMNS if each in worth.index and worth.loc[each].count() > 1]
     lines = [["Points that `fedrf-plus` gains by", *(COLUMNS[each] for each in columns)]]
     for step in (each for each in [BOTH, SKETCH, *STEPS, *IMAGE_STEPS] if each in worth):
         lines.append([step, *(f"{value:+z.1f}" if pd.notna(value) else "" for value in worth.loc[columns, step])])

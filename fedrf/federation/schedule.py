@@ -1,4 +1,4 @@
-"""What happens in which round: the slides' protocols, and the learning rate."""
+"""What happens in which round: FedRF-Adapt's protocols, and the learning rate."""
 
 import math
 

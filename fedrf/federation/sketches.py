@@ -43,7 +43,7 @@ def sketch_groups(random: fk.RandomFeatures, features: Tensor, labels: Tensor | 
 
 
 def pool(by_client: Mapping[str, Sketches]) -> Sketches | None:
-    """Each group's sketch over several clients' rows. It gives the target the gradient of the slides' sum over them."""
+    """Each group's sketch over several clients' rows. It gives the target the gradient of the paper's sum over them."""
     if not (sketches := list(by_client.values())):
         return None
     counts = torch.stack([each.counts for each in sketches]).sum(0)

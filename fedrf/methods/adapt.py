@@ -1,4 +1,4 @@
-"""``fedrf-adapt``, the slides' method: each side moves its sketch Σℓ towards the other's."""
+"""``fedrf-adapt``, FedRF-Adapt (Wang, Feng and Liao, 2024): each side moves its sketch Σℓ towards the other's."""
 
 from torch import Tensor
 

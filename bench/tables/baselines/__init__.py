@@ -1,4 +1,4 @@
-"""The slides' baselines. Each starts from the product's warm-up and gets as many steps after it as the product does.
+"""The paper's baselines. Each starts from the product's warm-up and gets as many steps after it as the product does.
 
 AdaBN is a ``Method``. The others exchange per-sample features or moments at every step, which no message of the
 product may carry, so they take over from ``source-only`` when its warm-up ends.

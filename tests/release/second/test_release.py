@@ -63,7 +63,8 @@ def test_a_new_summary_answers_an_old_invitation_beside_an_old_summary(kind, cli
     new = tmp_path / "b.summary"
     succeed("summarize", clients["b"], "--invitation", FILES / f"{kind}.invitation", "--out", new)
     summaries = [FILES / f"{kind}-exact-a.summary", new]
-    assert adapted(kind, clients, summaries, tmp_path / "run") == close(SOLVED[f"{kind}-exact"], 1e-2)
+    tolerance = 0.25 if kind == "wide" else 1e-2  # The new wide summary holds far more of the scatter.
+    assert adapted(kind, clients, summaries, tmp_path / "run") == close(SOLVED[f"{kind}-exact"], tolerance)
 
 
 def test_inspect_opens_an_invitation_and_a_summary(kind, privacy):
