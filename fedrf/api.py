@@ -198,7 +198,7 @@ def fit(
     rows = _rows(clients, str(target), own, config)
     previews, own = look_at(rows, own, config)
 
-    with distributed.shared_fit(previews) as cluster:
+    with distributed.shared_fit(previews, str(target)) as cluster:
         previews = {name: Preview(*each) for name, each in (cluster.previews if cluster else previews).items()}
         check_target(str(target), previews)
         agreed = agree(previews, str(target), own, config, classes or 0)

@@ -44,7 +44,8 @@ class Classifier(nn.Module):
     It takes a tensor or array ``(n, columns)`` in the order of ``columns``, or a pandas ``DataFrame``, whose columns
     are matched by name. A model of images takes ``(n, height, width)``, or 1, 3 or 4 channels first or last, at any
     size: ``uint8``, or floats from 0 to 1. Under the task ``multilabel`` each logit stands alone, and a regression
-    gives its predictions, ``(n, 1)``.
+    gives its predictions, ``(n, 1)``. Series are ``(n, channels, steps)``, and your own network takes what it did
+    in training, keywords too.
 
     ``torch.export.export`` and ``torch.onnx.export`` take it as it is, with ``encode(samples)`` as the example input.
 
@@ -86,9 +87,18 @@ class Classifier(nn.Module):
 
     @torch.no_grad()
     def predict_proba(self, samples: Any, *, prior: str | None = None) -> np.ndarray:
-        """Probabilities ``(n, classes)``, for the class shares ``prior``: "equal", "sources" or "estimated".
+        """Each class's probability, or under the task ``multilabel`` each label's.
 
-        The default is the model's own: the sources' under ``fedrf-once``, and equal shares under the other methods.
+        Args:
+            samples: As for the model itself.
+            prior: The class shares to assume: "equal", "sources" or "estimated". The default is the sources' under
+                ``fedrf-once``, and equal shares under the other methods.
+
+        Returns:
+            ``(n, classes)``, in the order of ``classes``.
+
+        Raises:
+            ValueError: If the samples do not fit the model, or it has no probabilities or no such prior.
         """
         if self._task in ("regression", FREE_LABELS):
             kind = "A regression" if self._task == "regression" else "A model for labels that only its loss reads"
@@ -158,7 +168,7 @@ class Classifier(nn.Module):
         return stream.notes + shifted_columns(comparable(moments), rows, self._schema.numbers, {})[1]
 
     def features(self, samples: Any) -> Tensor:
-        """The features that the classifier sees."""
+        """The unit-norm features ``(n, width)`` that are sketched, and that fedrf's own head classifies."""
         x: Any = samples if isinstance(samples, Mapping) else self._shaped(self._prepare(samples))
         return self.network.features(x)
 

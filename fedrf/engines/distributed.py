@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from fedrf.devices import choose_device
 from fedrf.engines import ranks
-from fedrf.errors import InputError, explain, quote
+from fedrf.errors import InputError, explain, listing, quote
 from fedrf.folder import CACHE, CHECKPOINT
 from fedrf.run.control import as_tensor
 from fedrf.run.coordinator import Job, run
@@ -62,8 +62,8 @@ class Cluster:
 
 
 @contextmanager
-def shared_fit(previews: Mapping[str, Any]) -> Iterator[Cluster | None]:
-    """Meet torchrun's other ranks, if there are any. Where all hold the same clients, each trains on its own."""
+def shared_fit(previews: Mapping[str, Any], target: str) -> Iterator[Cluster | None]:
+    """Meet torchrun's other ranks, if there are any. Where each holds a target, as in a sweep, each trains alone."""
     if "LOCAL_RANK" not in os.environ or int(os.environ.get("WORLD_SIZE", 1)) < 2:
         yield None
         return
@@ -71,11 +71,14 @@ def shared_fit(previews: Mapping[str, Any]) -> Iterator[Cluster | None]:
     if joins:
         ranks.join(torch.device("cpu"))
     try:
-        own, size = dict(previews), dist.get_world_size()
-        by_rank = [ranks.spread(own if rank == dist.get_rank() else None, rank) for rank in range(size)]
-        if all(each.keys() == own.keys() for each in by_rank):
+        own, size = {"previews": dict(previews), "target": target}, dist.get_world_size()
+        told = [ranks.spread(own if rank == dist.get_rank() else None, rank) for rank in range(size)]
+        if all(each["target"] in each["previews"] for each in told):
             yield None
             return
+        if len(targets := {each["target"] for each in told}) > 1:
+            raise InputError(f"The ranks name different targets, {listing(sorted(targets))}. Give all the same.")
+        by_rank = [each["previews"] for each in told]
         homes: dict[str, int] = {}
         for rank, names in enumerate(by_rank):
             for name in names:
