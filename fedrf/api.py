@@ -261,7 +261,7 @@ def _result(target: Site, agreed: Agreement, config: Config, device: torch.devic
 
 
 def _packed(result: Result) -> dict[str, Any]:
-    """For the other ranks. The model is as in its file."""
+    """The result as a message for the other ranks, with the model as its file would hold it."""
     recipe, model = result._recipe, result.model
     assert recipe is not None
     assert isinstance(model, Model | OneRoundModel)

@@ -174,7 +174,7 @@ class Classifier(nn.Module):
 
     @property
     def _shape(self) -> tuple[int, ...]:
-        """Of a sample as the user's network or ``series-cnn`` takes it; empty under the other networks."""
+        """A sample's shape as the user's network or ``series-cnn`` takes it; empty under the other networks."""
         return tuple((getattr(self.network, "blueprint", None) or {}).get("shape", ()))
 
     def _most_rows(self, shape: tuple[int, ...]) -> int:
@@ -252,7 +252,7 @@ class Classifier(nn.Module):
         return self._schema.expand(self._encoded(frame, self._schema).to(self.order.device))
 
     def _stored_logits(self, encoded: Tensor, prior: str | None) -> Tensor:
-        """Of rows as the schema encodes them."""
+        """The logits of rows as the schema encodes them."""
         if isinstance(self._schema, Placed) and not encoded.isfinite().all():
             raise InputError(_NOT_FINITE)
         logits = self.network(self._shaped(self._schema.expand(encoded.to(self.order.device)))).cpu()
@@ -263,7 +263,7 @@ class Classifier(nn.Module):
 
     @torch.no_grad()
     def _probabilities(self, encoded: Tensor, prior: str | None = None) -> Iterator[np.ndarray]:
-        """In parts, each of a bounded size however many classes there are."""
+        """The probabilities in parts, each of a bounded size however many classes there are."""
         rows = min(self._most_rows(self._schema.shape), rows_per_batch((4 * len(self.classes),)))
         for part in encoded.split(rows):
             yield _LINKS[self._task](self._stored_logits(part, prior)).numpy()
@@ -307,8 +307,9 @@ def load(
     """
     path = Path(folder) if Path(folder).is_file() else Path(folder) / MODEL
     if not path.exists():
-        unfinished = " Its run is unfinished: repeat the command with --resume." * (path.parent / CHECKPOINT).exists()
-        raise InputError(f"{folder} holds no trained model.{unfinished}")
+        has_begun = (path.parent / CHECKPOINT).exists()
+        way_out = " Its run is unfinished: repeat the command with --resume." if has_begun else ""
+        raise InputError(f"{folder} holds no trained model.{way_out}")
     state = MODEL_FORMAT.load(path)
     if (path.parent / CHECKPOINT).exists() and (path.parent / CACHE).exists() and not (path.parent / RESULT).exists():
         logger.warning("The run in %s is unfinished, so this may be the model of the one before it.", path.parent)

@@ -58,5 +58,5 @@ def train(arguments: Namespace) -> None:
 def print_summary(result: dict[str, Any], out: Path) -> None:
     facts = facts_of(result) | {"Report": str(out / REPORT)}
     if count := len(result["warnings"]):
-        facts["Report"] += f", with {count} warning{'s' * (count > 1)}"
+        facts["Report"] += ", with 1 warning" if count == 1 else f", with {count} warnings"
     say_table(facts)

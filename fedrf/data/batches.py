@@ -59,7 +59,7 @@ def _holds_numbers(value: Any) -> bool:
 
 
 def _parameters_of(network: nn.Module | None) -> list[inspect.Parameter]:
-    """Those of its ``forward``. TorchScript does not tell."""
+    """The parameters of the network's ``forward``. TorchScript does not tell them."""
     if network is None or isinstance(network, torch.jit.ScriptModule):
         return []
     return list(inspect.signature(network.forward).parameters.values())

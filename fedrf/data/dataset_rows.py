@@ -49,7 +49,7 @@ class DatasetRows(Rows):
 
 
 class _Tensors(TensorRows):
-    """Of a ``TensorDataset``, from which whole batches are taken at once. Its labels may have any shape."""
+    """The rows of a ``TensorDataset``, from which whole batches are taken at once. Its labels may have any shape."""
 
     def __init__(self, x: Tensor, y: Tensor | None = None) -> None:
         super().__init__(x.detach())

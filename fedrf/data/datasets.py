@@ -199,7 +199,7 @@ class DatasetData(SiteData):
 
     @cached_property
     def digest(self) -> str:
-        """Of its size, and of a sample of its rows if they are tensors. Other rows may be random by design."""
+        """A digest of its size, and of a sample of its rows if they are tensors. Other rows may be random by design."""
         rows = self._samples.rows
         digest = hashlib.sha256(repr(len(rows)).encode())
         if isinstance(rows, TensorRows):

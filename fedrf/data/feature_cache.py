@@ -64,7 +64,8 @@ def _write(rows: Rows, frozen: nn.Module, x_path: Path, y_path: Path, device: to
                 header = {"descr": x.dtype.str, "fortran_order": False, "shape": (len(rows), *x.shape[1:])}
                 np.lib.format.write_array_header_1_0(file, header)
             file.write(x.tobytes())
-            labels += [] if batch.y is None else [batch.y]
+            if batch.y is not None:
+                labels.append(batch.y)
         if labels:
             with storage.replacing(y_path) as partial_labels, partial_labels.open("wb") as label_file:
                 np.save(label_file, torch.cat(labels).numpy())

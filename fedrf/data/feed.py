@@ -106,11 +106,10 @@ class Feed:
             return y
         values = y.tolist()  # Between two steps, Python's own min and max are faster than a library's.
         if y.ndim != 1 or y.is_floating_point() or min(values) < 0 or max(values) >= self.num_classes:
+            hint = "" if self.loader is None else " If its first rows lack the last class, pass num_classes."
             raise ValueError(
                 f"Each label of {self.name} must be one whole number from 0 to {self.num_classes - 1}, but they are "
-                f"{y.dtype} of shape {tuple(y.shape[1:])}, from {y.min()} to {y.max()}."
-                + " If its first rows lack the last class, pass num_classes."
-                * (self.loader is not None)
+                f"{y.dtype} of shape {tuple(y.shape[1:])}, from {y.min()} to {y.max()}.{hint}"
             )
         return y.long()
 

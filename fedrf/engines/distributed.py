@@ -157,7 +157,7 @@ class ClusterEngine:
         return {name: reply.numpy().tobytes() for name, reply in replies.items()}
 
     def state_dict(self) -> dict[str, Any]:
-        """By site, as in one process, so that a run can resume on any number of ranks."""
+        """The states are kept by site, as in one process, so that a run can resume on any number of ranks."""
         return self._spread("save", dict.fromkeys(self.homes))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

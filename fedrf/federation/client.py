@@ -62,9 +62,11 @@ class Client:
         if tuple(rows.shape) != task.shape and own.pooling is None:
             raise ValueError(f"{name} has samples of shape {tuple(rows.shape)}, but the others have {task.shape}.")
         method = method.form_for(task.shape, own)
-        self.name, self.task, self.method, self.schedule = name, task, method, Schedule(method, task.steps)
+        self.name, self.task, self.method = name, task, method
+        self.schedule = Schedule(method, task.steps)
         self.config = config = method.config
-        self.is_target, self.device = name == task.target, choose_device(config.device)
+        self.is_target = name == task.target
+        self.device = choose_device(config.device)
         model = build_model(task.shape, task.num_classes, config, method.projection, own=own)
         self.model = model.to(self.device)
         self.codec = Codec(task, method, self.model)
@@ -153,10 +155,11 @@ class Client:
         return {} if self.is_target else {"moments": self.moments()}
 
     def _on_train(self, request: Request) -> dict[str, Any]:
-        # A deep network needs every step. A linear one would only fit its own rows more closely.
+        # A deep network makes up for missed rounds. A linear one would only fit its own rows more closely.
         eager = self.model.from_scratch and not self.is_target
         steps = self.schedule.steps(request.round, self.feed.position, eager=eager)
-        learning_rate, found = self.schedule.learning_rate(request.round), {}
+        learning_rate = self.schedule.learning_rate(request.round)
+        found: dict[str, Any] = {}
         if self.schedule.adapts(request.round):
             loss, seen = self.method.adapt(self.local, Round.of(steps, learning_rate, request))
             found = self._sketch(seen) | self.method.report(self.local)
@@ -201,7 +204,7 @@ class Client:
 
     @torch.no_grad()
     def _outputs(self, limit: int, held_out: bool = False) -> Iterator[Batch]:
-        """The same with the model's outputs, on the CPU."""
+        """A sample of the client's rows, with the model's outputs in place of ``x``, on the CPU."""
         for batch in self.feed.sample(limit, held_out=held_out):
             yield batch._replace(x=self.local.read(batch.x)[1].cpu())
 
@@ -239,7 +242,8 @@ class Client:
     @contextmanager
     def unadapted_model(self, *, statistics: bool = True) -> Iterator[None]:
         """Put the sources' weights back for a while. Without ``statistics``, the target's scaling stays."""
-        adapted, trained = self._snapshot(), self.local.optimizer.parameters
+        adapted = self._snapshot()
+        trained = self.local.optimizer.parameters
         theirs = {key: value for key, value in self.unadapted.items() if statistics or key in trained}
         self.model.load_state_dict(theirs, strict=False)
         try:

@@ -58,7 +58,7 @@ class Model(nn.Module):
 
     Attributes:
         from_scratch: Whether the extractor is deep and untrained. Such extractors drift apart unless averaged.
-        pooling: Of the user's own extractor, which is ``extractor[0]``; None with one of ours.
+        pooling: How the features of the user's extractor, ``extractor[0]``, become rows; None with one of ours.
         head_sees_all: Whether ``classifier`` is the user's head on that extractor's features as they are.
         blueprint: What its file needs besides the settings and the schema to build it again, if anything.
     """
@@ -92,7 +92,7 @@ class Model(nn.Module):
         return next(self.parameters()).device
 
     def sketched_width(self, config: Config) -> int:
-        """That of the unit-norm features. Under the user's head, narrow ones are sketched as they are."""
+        """The width of the unit-norm features. Under the user's head, narrow ones are sketched as they are."""
         if self.pooling is not None and isinstance(self.extractor[2], nn.Identity):
             return self.pooling.width
         return config.feature_dim
@@ -137,7 +137,7 @@ class Model(nn.Module):
         return features, self.classify(features)
 
     def outputs(self, x: Tensor) -> Tensor:
-        """Those of ``read`` alone."""
+        """The outputs of ``read``, without the work for its features."""
         return _widened(self.classifier(self._unpooled(x))) if self.head_sees_all else self.classify(self.embed(x))
 
     def read_all(self, batches: Iterable[Tensor]) -> tuple[Tensor, Tensor]:

@@ -81,6 +81,16 @@ def test_a_stream_is_counted_and_learned():
     assert result.summary["rows"] == dict.fromkeys(NAMES, 150)
 
 
+def test_a_class_that_the_first_rows_of_a_stream_lack_is_refused_with_the_way_out(monkeypatch):
+    class Sorted(IterableDataset):
+        def __iter__(self):
+            return ((torch.full((6,), float(row)), row % 2 + (row > 200)) for row in range(400))
+
+    monkeypatch.setattr(loading, "COUNTED_ROWS", 128)
+    with pytest.raises(ValueError, match="first rows lack the last class, pass num_classes"):
+        fit({"a": Sorted(), "target": datasets()["target"]}, extractor=perceptron())
+
+
 def test_a_stream_without_an_end_trains_and_says_how_much_was_scored(monkeypatch):
     monkeypatch.setattr(loading, "COUNTED_ROWS", 640)
     result = fit({name: Blobs(seed) for seed, name in enumerate(NAMES)})
