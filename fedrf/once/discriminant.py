@@ -32,6 +32,7 @@ _LEAST_VOTE = 0.05  # This share of the votes is spread evenly, so that every so
 _MOST_SHARE = 2 / 3  # The target's own regression takes up to this much of the score.
 _KEPT_CLASSES = 0.9  # Adaptation must leave this share of the sources' recognised class means recognised.
 _SURE = 0.9  # A row whose calibrated probability is above this counts as labelled.
+_NO_COST = 0.002  # Two of the drawn rows.
 _HELD_MEANS = 1 << 21
 _DRAWN_ROWS, _DRAWN_NUMBERS, _MOST_FACTORS = 1024, 2**22, 512
 
@@ -183,13 +184,21 @@ def fit(sources: Sequence[VectorSums], losses: Tensor | None, x: Tensor, *, adap
 
 
 def _label_rows(model: Linear, sources: Sequence[VectorSums], graph: Graph, x: Tensor) -> PseudoLabels:
-    """No source's rows are here to try the neighbours on. So the rows that the calibrated model is sure of stand in."""
+    """No source's rows are here to try the neighbours on, so rows that are drawn from its sums stand in.
+
+    Those are tamer than real ones. They can show that neighbours cost nothing, but not how much they cost. For that,
+    the target's rows that the calibrated model is sure of count as labelled.
+    """
     scores = model(x)
     sureness, predicted = scores.softmax(1).max(1)
     probabilities = soft_labels(scores)
     is_spoilt = (graph.propagate(probabilities).argmax(1) != predicted) & (sureness > _SURE)
+    largest = max(sources, key=lambda source: source.rows)
+    drawn, truth = _drawn(largest, largest.counts > 0)
+    drawn_cost = Graph(drawn, scores.shape[1]).cost(soft_labels(model(drawn)), truth)
+    cost = float(is_spoilt.float().mean()) if drawn_cost > _NO_COST else 0.0
     mixes = torch.stack([source.counts / source.rows for source in sources])
-    experience = Experience.of(mixes, float(is_spoilt.float().mean()), graph.agreement(predicted))
+    experience = Experience.of(mixes, cost, graph.agreement(predicted))
     return label_rows(probabilities, graph, experience, float(1 - sureness.mean()))
 
 
