@@ -1,14 +1,18 @@
-"""Write docs/api.md from the docstrings of the public names. `make api` runs this, and a test keeps the page current."""
+"""Write docs/api.md from the docstrings of the public names. `make api` runs this; a test keeps the page current."""
 
 import re
+from dataclasses import fields
 from pathlib import Path
 
 import griffe
 import griffe2md
 
+from fedrf.config import Config
+
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs" / "api.md"
-MODULES = ("fedrf_kernels", "fedrf_kernels.compat")
+MODULES = ("fedrf_kernels", "fedrf_kernels.compat", "fedrf")
+_RETURNED = ("api.Result", "predict.Classifier")  # Users get these from `fit` and `load`, and never build them.
 _INTRODUCTION = """# Reference
 
 `make api` writes this page from the docstrings. The tests run every example, with `torch` and the name itself imported.
@@ -25,6 +29,19 @@ _LAYOUT: griffe2md.ConfigDict = {
     "show_if_no_docstring": False,
     "summary": False,
 }
+_DOCSTRING_ALONE: griffe2md.ConfigDict = {"members": False, "inherited_members": False}
+
+
+def settings_table() -> str:
+    """``Config``'s fields, with the text that ``--help`` shows."""
+    lines = ["| Field | Default | Meaning | Limits |", "| --- | --- | --- | --- |"]
+    for each in fields(Config):
+        limits = dict(each.metadata)
+        meaning = limits.pop("help")
+        rules = [f"{name.replace('_', ' ')} {value}" for name, value in limits.items() if name != "choices"]
+        rules += [f"`{choice}`" for choice in limits.get("choices", ())]
+        lines.append(f"| `{each.name}` | `{each.default!r}` | {meaning} | {', '.join(rules)} |")
+    return "\n".join(lines) + "\n"
 
 
 def render() -> str:
@@ -33,8 +50,14 @@ def render() -> str:
     for name in MODULES:
         module = loader.load(name)
         for member in (module[export] for export in module.exports):
-            if not member.is_module:
+            if member.name == Config.__name__:
+                page = griffe2md.render_object_docs(member, _LAYOUT | _DOCSTRING_ALONE, format_md=True)
+                parts.append(re.sub(r"Config\(\*, .*", "Config(**fields)", page))
+                parts.append(settings_table())
+            elif not member.is_module:
                 parts.append(griffe2md.render_object_docs(member, _LAYOUT, format_md=True))
+    for name in _RETURNED:
+        parts.append(griffe2md.render_object_docs(loader.modules_collection[f"fedrf.{name}"], _LAYOUT, format_md=True))
     # Each type becomes a link to a heading, which this page has for hardly any of them.
     return re.sub(r"(?<!\\)\[([^][]+)\]\(#[\w.]+\)", r"\1", "\n".join(parts))
 

@@ -75,7 +75,17 @@ class Settings:
 
 @dataclass(frozen=True, kw_only=True)
 class Config(Settings):
-    """Everything that decides a run, besides its data. Every field is a str, int, float or bool."""
+    """Everything that decides a run, besides its data. It is frozen, and takes its fields as keywords.
+
+    Each field is also a flag of ``fedrf train``: ``local_steps`` is ``--local-steps``.
+
+    Raises:
+        ValueError: If a field has the wrong type, or lies outside its limits.
+
+    Examples:
+        >>> Config(method="fedrf-adapt", rounds=100).local_steps
+        10
+    """
 
     method: str = setting("fedrf-plus", "how to adapt to the target", choices=(*METHODS, ONE_ROUND))
     task: str = setting(

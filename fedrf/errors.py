@@ -44,11 +44,13 @@ def gather(notes: Iterable[str]) -> list[str]:
     for note in dict.fromkeys(notes):
         words = re.findall(r"[^\W\d]+", re.sub(r'"[^"]*"| and [\d,]+ more', "", note.split(": ", 1)[-1]))
         kinds[" ".join(words[:5])].append(note)
-    return [
-        " ".join(same[:3])
-        + f" The same holds for {listing([n.split(': ')[0] for n in same[3:]], show=str)}." * (len(same) > 3)
-        for same in kinds.values()
-    ]
+    warnings = []
+    for same in kinds.values():
+        warning = " ".join(same[:3])
+        if subjects := [note.split(": ")[0] for note in same[3:]]:
+            warning += f" The same holds for {listing(subjects, show=str)}."
+        warnings.append(warning)
+    return warnings
 
 
 def optional(module: str, path: Path, extra: str = "formats") -> ModuleType:

@@ -168,7 +168,10 @@ class Classifier(nn.Module):
         return stream.notes + shifted_columns(comparable(moments), rows, self._schema.numbers, {})[1]
 
     def features(self, samples: Any) -> Tensor:
-        """The unit-norm features ``(n, width)`` that are sketched, and that fedrf's own head classifies."""
+        """The features ``(n, width)`` that are sketched, and that fedrf's own head classifies.
+
+        They have unit length, except those of a table under ``fedrf-once``, each of which is only bounded.
+        """
         x: Any = samples if isinstance(samples, Mapping) else self._shaped(self._prepare(samples))
         return self.network.features(x)
 

@@ -1,4 +1,4 @@
-"""The loop of the slides. It knows nothing of methods, engines, files or reports."""
+"""The loop of FedRF-Adapt. It knows nothing of methods, engines, files or reports."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -69,5 +69,8 @@ def test_nothing_private_is_imported_from_torch():
 
 
 def test_no_two_classes_share_a_name():
-    names = Counter(node.name for tree in TREES.values() for node in ast.walk(tree) if isinstance(node, ast.ClassDef))
-    assert not [name for name, count in names.items() if count > 1]
+    paths = [path for folder in ("fedrf", "fedrf_kernels", "bench") for path in (PACKAGE.parent / folder).rglob("*.py")]
+    nodes = (node for path in paths for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
+    names = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
+    # Both of these are released: ours, and the one in `compat` that has DeepDA's name.
+    assert {name: count for name, count in names.items() if count > 1} == {"MMDLoss": 2}

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from fedrf import Config
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 REFERENCE = runpy.run_path(str(ROOT / "docs/make_api.py"))
@@ -23,7 +25,8 @@ def test_every_public_name_has_an_example_and_names_its_arguments(name):
     for member in (getattr(module, each) for each in module.__all__):
         if not inspect.ismodule(member):
             assert ">>> " in member.__doc__, member
-            assert [each for each in inspect.signature(member).parameters if each not in member.__doc__] == [], member
+            text = REFERENCE["settings_table"]() if member is Config else member.__doc__
+            assert [each for each in inspect.signature(member).parameters if each not in text] == [], member
 
 
 def anchors(page):

@@ -31,7 +31,7 @@ def federate(
 
 
 def accuracy(model: Model, rows: Rows) -> float:
-    """In percent."""
+    """The model's accuracy on these rows, in percent."""
     classes = [str(number) for number in range(model.classifier.out_features)]
     scores = score(model.eval(), rows.scan(rows_per_batch(rows.shape)), "classification", classes).values
     assert scores is not None

@@ -12,7 +12,7 @@ from bench.federation.leakage import DELTA
 from fedrf.cli import main
 
 
-class DataSet(NamedTuple):
+class NoiseCase(NamedTuple):
     """``targets`` are places among the sorted files; one that is repeated gets fresh noise."""
 
     folder: str
@@ -22,10 +22,10 @@ class DataSet(NamedTuple):
     public: tuple[Any, ...] = ()
 
 
-DATA_SETS = [
-    DataSet("tables/adult", (1, 1), "auroc", ("--label", "income", "--missing", "mean")),
-    DataSet("activities/table", (0, 4), "accuracy", public=("--classes", *range(19))),
-    DataSet("isolet", (0,), "accuracy", public=("--classes", *range(26))),
+CASES = [
+    NoiseCase("tables/adult", (1, 1), "auroc", ("--label", "income", "--missing", "mean")),
+    NoiseCase("activities/table", (0, 4), "accuracy", public=("--classes", *range(19))),
+    NoiseCase("isolet", (0,), "accuracy", public=("--classes", *range(26))),
 ]
 
 
@@ -35,7 +35,7 @@ def _fedrf(*arguments: object) -> None:
             raise SystemExit(told.getvalue())
 
 
-def _runs(data: DataSet, target: Path, sources: list[Path], scratch: Path) -> Iterator[dict[str, Any]]:
+def _runs(data: NoiseCase, target: Path, sources: list[Path], scratch: Path) -> Iterator[dict[str, Any]]:
     invitation = scratch / "invitation"
     _fedrf("invite", target, *data.reading, "--out", invitation)
     files: dict[int, list[Path]] = {}
@@ -66,7 +66,7 @@ def _runs(data: DataSet, target: Path, sources: list[Path], scratch: Path) -> It
 
 
 def measure(root: Path) -> Iterator[dict[str, Any]]:
-    for data in DATA_SETS:
+    for data in CASES:
         paths = sorted((root / data.folder).iterdir())
         for target in (paths[place] for place in data.targets):
             with tempfile.TemporaryDirectory() as scratch:

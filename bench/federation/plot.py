@@ -42,7 +42,7 @@ def digits(path: Path) -> None:
         guesses, _ = leakage.match(setting, rows, leakage.reconstruct(setting, setting.sketch(rows), size))
         tiles = torch.nn.functional.pad(torch.stack([rows, guesses])[:, :SHOWN].unflatten(2, (8, 8)), (1, 1, 1, 1))
         axes.imshow(tiles.permute(0, 2, 1, 3).flatten(2).flatten(0, 1), cmap="gray_r", vmin=0, vmax=16)
-        axes.set(title=f"{size} row{'s' * (size > 1)}", xticks=[], yticks=[])
+        axes.set(title="1 row" if size == 1 else f"{size} rows", xticks=[], yticks=[])
         axes.spines[:].set_visible(False)
     figure.axes[0].set_yticks([4.5, 14.5], ["private", "rebuilt"])
     figure.axes[0].tick_params(length=0)

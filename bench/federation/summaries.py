@@ -19,7 +19,7 @@ from fedrf.data.options import ReadOptions
 from fedrf.data.rows import TensorRows
 from fedrf.once.basis import Basis
 from fedrf.once.features import TableFeatures
-from fedrf.once.invitation import Invitation, Recipe, invite
+from fedrf.once.invitation import Invitation, InvitationSettings, invite
 from fedrf.once.noisy_sums import NoisySums
 from fedrf.once.privacy import Budget
 from fedrf.run.once_steps import summarize_files
@@ -93,7 +93,9 @@ def measure() -> Iterator[dict[str, Any]]:
     for name, x, y in _data():
         order, classes = torch.randperm(len(x)), int(y.max()) + 1
         private, public = order[::2], order[1::2]
-        invitation = invite(Recipe(Config(method=ONE_ROUND), ReadOptions()), Layout.of(x.shape[1], {}), x[public])
+        invitation = invite(
+            InvitationSettings(Config(method=ONE_ROUND), ReadOptions()), Layout.of(x.shape[1], {}), x[public]
+        )
         for size, epsilon in CASES:
             trials, features = [], invitation.features
             for _ in range(MEMBERS // size):

@@ -97,7 +97,7 @@ def _level(args: argparse.Namespace, random: np.random.Generator) -> Iterator[di
 
 
 def _speed(args: argparse.Namespace, random: np.random.Generator) -> Iterator[dict[str, Any]]:
-    """In seconds of one thread."""
+    """The seconds that one thread takes to fit each detector, and to test a window."""
     torch.set_num_threads(1)
     reference, window = (random.standard_normal((rows, 64), np.float32) for rows in (20_000, 200))
     fk.backend_info()

@@ -50,7 +50,7 @@ def captured(name: str, rows: int) -> Result:
         "LMMDLoss": partial(fk.compat.LMMDLoss, 4, max_iter=10),
     }
     x, y = torch.randn(2, rows, 300, device="cuda").unbind()
-    labels = [torch.arange(rows, device="cuda") % 4, y[:, :4].softmax(1)] * (name == "LMMDLoss")
+    labels = [torch.arange(rows, device="cuda") % 4, y[:, :4].softmax(1)] if name == "LMMDLoss" else []
     ours, twin, side, graph = makers[name](), makers[name](), torch.cuda.Stream(), torch.cuda.CUDAGraph()
 
     def run(loss: Any) -> list[Tensor]:

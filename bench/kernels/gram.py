@@ -14,7 +14,7 @@ Loss = Callable[..., Tensor]
 
 
 def squared_distances(a: Tensor, b: Tensor) -> Tensor:
-    """For matrices, or batches of them."""
+    """The squared distances between the rows of two matrices, or of two batches of them."""
     a_norms = a.square().sum(-1, keepdim=True)
     b_norms = a_norms if b is a else b.square().sum(-1, keepdim=True)
     add_product = torch.addmm if a.ndim == 2 else torch.baddbmm

@@ -23,7 +23,7 @@ def _bars(axes: Axes, rows: pd.DataFrame, column: str, title: str) -> None:
             bars, fmt=lambda value: f"{value:.0f}" if value >= 10 else f"{value:.2g}", fontsize=6.5, padding=1
         )
     several = rows["num_frequencies"].nunique() > 1
-    names = [f"dim {dim}\nn = {n:,}" + f"\nN = {count}" * several for dim, n, count in table.index]
+    names = [f"dim {dim}\nn = {n:,}" + (f"\nN = {count}" if several else "") for dim, n, count in table.index]
     axes.set_xticks(range(len(table)), names, fontsize=8)
     axes.set_title(title, fontsize=10, loc="left")
     axes.spines[["top", "right"]].set_visible(False)

@@ -18,7 +18,7 @@ from .sketch_cases import Shape, plain_sketch
 
 class PublishedLoss(NamedTuple):
     inputs: list[Tensor]
-    """Those that get a gradient."""
+    """The inputs that get a gradient."""
     ours: gram.Loss
     formulas: dict[str, gram.Loss]
 

@@ -134,7 +134,7 @@ def sketch_case(
         Entry("fedrf", lambda: ours, facts=our_facts(device, shape, backend)),
         Entry("eager", lambda: plain(plain_sketch)),
         Entry("compile", compiled),
-        *[Entry("compile tf32", compiled, settings=_tf32)] * (x.is_cuda and shape.dtype == torch.float32),
+        *([Entry("compile tf32", compiled, settings=_tf32)] if x.is_cuda and shape.dtype == torch.float32 else []),
         Entry(
             "keops",
             partial(_unless, single or too_slow, partial(_keops, peer_omega, scale, keops_rows)),

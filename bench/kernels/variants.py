@@ -77,7 +77,8 @@ class LossVariant(NamedTuple):
 
     def __str__(self) -> str:
         loss = f"exact {self.kernel}" if self.kernel else "random-feature"
-        return f"{loss} loss, dim {self.dim}, {_name(self.dtype)}, {self.options}{', few rows' * self.few_rows}"
+        rows = ", few rows" if self.few_rows else ""
+        return f"{loss} loss, dim {self.dim}, {_name(self.dtype)}, {self.options}{rows}"
 
     @property
     def bound(self) -> float:

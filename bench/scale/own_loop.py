@@ -34,7 +34,7 @@ class Workload(NamedTuple):
     width: int
 
 
-class Setting(NamedTuple):
+class Training(NamedTuple):
     """``rows`` are those of each client. A source passes over them four times."""
 
     method: str
@@ -49,9 +49,9 @@ class Setting(NamedTuple):
 
 WORKLOADS = {"1-D CNN": Workload(convolutions, (15, 64), 32), "MLP": Workload(perceptron, (256,), 256)}
 SETTINGS = [
-    Setting("source-only", 64, 40, 10),
-    Setting("source-only", 1024, 8, 10),
-    Setting("fedrf-adapt", 1024, 8, 10),
+    Training("source-only", 64, 40, 10),
+    Training("source-only", 1024, 8, 10),
+    Training("fedrf-adapt", 1024, 8, 10),
 ]
 
 
@@ -85,7 +85,7 @@ def plain_loop(model: nn.Module, batch: int, x: Tensor, y: Tensor) -> Iterator[N
             yield
 
 
-def race(workload: Workload, setting: Setting, clients: list[tuple[Tensor, Tensor]], head: str) -> dict[str, float]:
+def race(workload: Workload, setting: Training, clients: list[tuple[Tensor, Tensor]], head: str) -> dict[str, float]:
     """Samples a CPU second of ``fit``, of a plain loop with the same head, and of one with a linear head.
 
     The plain loops take their steps between ``fit``'s rounds, so that all meet the same machine, and that time is
@@ -118,7 +118,7 @@ def race(workload: Workload, setting: Setting, clients: list[tuple[Tensor, Tenso
     return {name: rounds * steps * batch / each for name, each in times.items()}
 
 
-def compare(name: str, setting: Setting, head: str, repeats: int) -> dict[str, Any]:
+def compare(name: str, setting: Training, head: str, repeats: int) -> dict[str, Any]:
     workload = WORKLOADS[name]
     clients = _clients(workload.shape, setting.rows)
     race(workload, setting._replace(rounds=1, steps=1), [(x[:64], y[:64]) for x, y in clients], head)  # The imports.

@@ -13,7 +13,7 @@ import numpy as np
 from fedrf.config import ONE_ROUND, Config
 from fedrf.data.options import ReadOptions
 from fedrf.data.reader import Reader
-from fedrf.once.invitation import Recipe
+from fedrf.once.invitation import InvitationSettings
 from fedrf.run.once_steps import Target, summarize_files
 
 # Columns and their type. The first is summed as a table, and the second as wide rows.
@@ -38,7 +38,7 @@ def _write(path: Path, rows: int, kind: str) -> Path:
 
 
 def _timed(target: Path, source: Path) -> dict[str, Any]:
-    recipe = Recipe(Config(method=ONE_ROUND), ReadOptions())
+    recipe = InvitationSettings(Config(method=ONE_ROUND), ReadOptions())
     invitation = Target("target", Reader(target, recipe.options), recipe, "cpu").invitation
     files = Reader(source, recipe.options)
     start = time.process_time()

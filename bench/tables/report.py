@@ -66,13 +66,13 @@ def markdown(lines: list[list[str]]) -> str:
 def _table(runs: pd.DataFrame, published: dict[str, float]) -> str:
     targets = sorted(runs.target.unique())
     header = ["Method", *(f"→ {name}" for name in targets), "Mean", "Seeds", "MB in all", "MB to align"]
-    lines = [header + ["Paper"] * bool(published)]
+    lines = [[*header, "Paper"] if published else header]
     for label, own in runs.groupby("label", sort=False):
         by_seed = own.groupby("seed").accuracy.mean()
         line = [label, *(f"{value:.1f}" for value in own.groupby("target").accuracy.mean()[targets])]
         line += [f"{by_seed.mean():.1f}" + (f" ± {by_seed.std():.1f}" if len(by_seed) > 1 else ""), str(len(by_seed))]
         line += [f"{own.megabytes.mean():.{0 if own.megabytes.mean() >= 10 else 2}f}", f"{own.sketch.mean() / 1e6:.2f}"]
-        lines.append(line + [str(published.get(label, ""))] * bool(published))
+        lines.append([*line, str(published.get(label, ""))] if published else line)
     return markdown(lines)
 
 

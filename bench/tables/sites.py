@@ -72,13 +72,9 @@ def _federated(run: TableRun, target: Path, sources: list[Path], scratch: Path) 
     flags = "--label", table.label, "--missing", "mean", "--task", table.task, "--seed", run.seed
     if run.epsilon:
         _fedrf("invite", target, *flags, "--out", scratch / "invitation")
-        private = [
-            "--epsilon",
-            run.epsilon,
-            "--delta",
-            DELTA,
-            *["--label-range", *table.label_range] * bool(table.label_range),
-        ]
+        private = ["--epsilon", run.epsilon, "--delta", DELTA]
+        if table.label_range:
+            private += ["--label-range", *table.label_range]
         for path in sources:
             _fedrf("summarize", path, "--invitation", scratch / "invitation", *private, "--out", scratch / path.stem)
         _fedrf("adapt", target, *(scratch / path.stem for path in sources), "--out", out)
@@ -86,7 +82,7 @@ def _federated(run: TableRun, target: Path, sources: list[Path], scratch: Path) 
         _fedrf(
             "train", target.parent, "--target", table.target, "--method", run.method, *flags, "--quiet", "--out", out
         )
-    prior = ["--prior", "sources"] * (table.task == "classification")
+    prior = ["--prior", "sources"] if table.task == "classification" else []
     _fedrf("predict", out, target, *prior, "--out", scratch / "predictions.csv")
     sent = sum(json.loads((out / "result.json").read_text())["traffic"].values())
     return pd.read_csv(scratch / "predictions.csv").iloc[:, -1].to_numpy(), sent
@@ -118,6 +114,11 @@ def perform(run: TableRun, root: Path) -> dict[str, Any]:
     return {"score": round(score, 4), "calibration_error": error, "bytes_per_source": sent // len(sources)}
 
 
+def _with_spread(mean: float, deviation: float) -> str:
+    """Runs that are missing have no mean, and a single one has no deviation."""
+    return " ± ".join(f"{value:.3f}" for value in (mean, deviation) if np.isfinite(value))
+
+
 def table(results: Path) -> str:
     """Markdown, with a row for each method."""
     runs = pd.read_csv(results)
@@ -127,10 +128,8 @@ def table(results: Path) -> str:
     lines[0] += ["Calibration error", "MB a source"]
     for (method, epsilon), own in runs.groupby(["method", "epsilon"], sort=False):
         scores = own.groupby("data").score.agg(["mean", "std"]).reindex(names).to_numpy()
-        line = [method + f", ε = {epsilon}" * bool(epsilon)]
-        line += [
-            f"{mean:.3f}" * bool(np.isfinite(mean)) + f" ± {std:.3f}" * bool(np.isfinite(std)) for mean, std in scores
-        ]
+        line = [f"{method}, ε = {epsilon}" if epsilon else str(method)]
+        line += [_with_spread(mean, deviation) for mean, deviation in scores]
         means = own.groupby("data", sort=False)[["calibration_error", "bytes_per_source"]].mean()
         line.append(" / ".join(f"{value:.3f}" for value in means.calibration_error.dropna()))
         lines.append([*line, " / ".join(f"{value / 1e6:.2f}" for value in means.bytes_per_source)])

@@ -12,14 +12,14 @@ from fedrf.config import Config
 from fedrf.data.options import ReadOptions
 from fedrf.data.reader import Reader
 from fedrf.errors import InputError
-from fedrf.once.invitation import Invitation, Recipe
+from fedrf.once.invitation import Invitation, InvitationSettings
 from fedrf.once.solution import other_invitation
 from fedrf.once.summary import Summary
 from fedrf.run.once_steps import Target, own_options
 from fedrf.run.one_round import direct_traffic
 
 
-def _target(arguments: Namespace, recipe: Recipe) -> Target:
+def _target(arguments: Namespace, recipe: InvitationSettings) -> Target:
     options = own_options(recipe, given(arguments, ReadOptions), tuple(each.name for each in fields(ReadOptions)))
     path, device = arguments.target, getattr(arguments, "device", "auto")
     return Target(path.resolve().stem, Reader(path, options), replace(recipe, options=options), device)
@@ -33,7 +33,7 @@ def _invited(arguments: Namespace, summaries: dict[str, Summary]) -> tuple[Targe
     votes, first = Counter(summary.invitation for summary in summaries.values()), None
     for digest, _ in votes.most_common():
         origin, summary = next(item for item in summaries.items() if item[1].invitation == digest)
-        target = _target(arguments, Recipe.from_state(summary.recipe))
+        target = _target(arguments, InvitationSettings.from_state(summary.recipe))
         if remade := target.invitation_with(digest):
             return target, remade
         first = first or other_invitation(origin, summary, target.invitation.digest)

@@ -71,5 +71,7 @@ def _demonstrate(folder: Path) -> None:
         assert result is not None
         sketches, total = bytes_text(result["traffic"]["sketch"]), bytes_text(sum(result["traffic"].values()))
         lines.append(f"{method:<13}{result['target_accuracy']:>14.1f}%{sketches:>11}{total:>16}")
-    lines.append(f"\n{ONE_ROUND} is this project's own method, and no part of FedRF-Adapt. Each source sends one file, once.")
+    lines.append(
+        f"\n{ONE_ROUND} is this project's own method, and no part of FedRF-Adapt. Each source sends one file, once."
+    )
     print(*lines, "", sep="\n")

@@ -9,7 +9,7 @@ from fedrf.cli.public import reading_options
 from fedrf.config import ONE_ROUND, Config
 from fedrf.data.options import PublicOptions, ReadOptions
 from fedrf.data.reader import Reader
-from fedrf.once.invitation import EVERY_COLUMN, FORMAT, Recipe, read_ranges
+from fedrf.once.invitation import EVERY_COLUMN, FORMAT, InvitationSettings, read_ranges
 from fedrf.report.facts import bytes_text
 from fedrf.run.once_steps import Target
 
@@ -24,7 +24,7 @@ def invite(arguments: Namespace) -> None:
         columns = reading.columns or (() if EVERY_COLUMN in ranges else tuple(ranges))
         reading = replace(reading, holds="columns", columns=columns, categories=tuple(categories))
     with output_file(arguments, path, reading) as partial:
-        target = Target(path.stem, Reader(path, reading), Recipe(config, options, ranges), config.device)
+        target = Target(path.stem, Reader(path, reading), InvitationSettings(config, options, ranges), config.device)
         FORMAT.save(partial, target.invitation.state())
     warn(target.notes)
     say(f"Read {path}: {target.shards.summary(target.invitation.layout.columns)}.")

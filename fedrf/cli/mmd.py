@@ -23,7 +23,8 @@ def mmd(arguments: Namespace) -> None:
         print(json.dumps(found))
         return
     unbiased = "" if found["unbiased_mmd"] is None else f" (unbiased {found['unbiased_mmd']:.4g})"
-    print(f"MMD²     {found['mmd']:.4g}{unbiased}{', corrected for privacy noise' * found['private']}")
+    corrected = ", corrected for privacy noise" if found["private"] else ""
+    print(f"MMD²     {found['mmd']:.4g}{unbiased}{corrected}")
     if found["p_value"] is None:
         print("p-value  none: a test needs the rows of both sides")
     else:

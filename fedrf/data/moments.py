@@ -1,4 +1,4 @@
-"""Statistics of columns: the one way to compute and merge them, and to keep wild cells out of them."""
+"""Statistics of columns: their means and variances, merged over blocks and sites, with wild cells kept out."""
 
 from typing import NamedTuple
 

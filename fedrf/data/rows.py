@@ -49,7 +49,7 @@ class Rows(ABC):
         return tuple(self.take(torch.zeros(1, dtype=torch.int64)).x.shape[1:])
 
     def labels(self) -> Tensor | None:
-        """Of all the rows, in order."""
+        """The labels of all rows, in order."""
         parts = [batch.y for batch in self.scan(rows_per_batch(self.shape)) if batch.y is not None]
         return torch.cat(parts) if parts else None
 

@@ -50,7 +50,7 @@ class Schema:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of one input to the model."""
+        """The shape of one input to the model."""
         if self.image_size:
             return 3, self.image_size, self.image_size
         return (len(self.numbers) + sum(map(len, self.categories.values())) + len(self.flagged),)

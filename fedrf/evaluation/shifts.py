@@ -98,7 +98,7 @@ def shifted_columns(
     for site in np.flatnonzero(odd.any(1)):
         places = sorted(np.flatnonzero(odd[site]).tolist(), key=lambda place: -shifts[site, place])
         here, there = describe(entry(int(site), places[0]))
-        also = f" So it is with {listing(numbers[place] for place in places[1:])}." * (len(places) > 1)
+        also = f" So it is with {listing(numbers[place] for place in places[1:])}." if len(places) > 1 else ""
         warnings.append(
             f"Column {quote(numbers[places[0]])} may be in another unit at {sites[site]}: it is {here} there, and "
             f"{there} elsewhere.{also} Convert it, or leave it out."

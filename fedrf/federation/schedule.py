@@ -66,7 +66,8 @@ class Schedule:
         if self.aligns(round_index):
             interval = self.config.classifier_interval if self.config.protocol == "III" else 1
             classifier = (done - self.warmup_rounds) % interval == 0 or done == self.rounds
-        return {*["extractor", "projection"] * extractor, *["classifier"] * classifier}
+        due = {"extractor": extractor, "projection": extractor, "classifier": classifier}
+        return {part for part, is_due in due.items() if is_due}
 
     def steps(self, round_index: int, taken: int, *, eager: bool) -> int:
         """The steps of a client that has ``taken`` some. An ``eager`` source makes up for the rounds that it missed.

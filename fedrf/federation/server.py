@@ -210,7 +210,7 @@ class Server:
         return record
 
     def source_sketches(self) -> dict[str, Sketches]:
-        """Those that are fresh."""
+        """The sources' sketches that have not yet been forgotten."""
         return {name: self.sketches[name] for name in self.task.sources if name in self.sketches}
 
     def distances(self) -> dict[str, float]:

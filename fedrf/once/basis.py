@@ -18,7 +18,7 @@ from fedrf.once.features import Features, TableFeatures
 _SMOOTH_ORDERS = 4
 
 
-class Basis:
+class PrivateBasis:
     """From an invitation's features to z, which is affine in them. Wide rows are their own z.
 
     Attributes:
@@ -42,18 +42,18 @@ class Basis:
         self.prior = torch.ones(self.width, dtype=torch.float64)
         self.groups = torch.cat([2 * features.owner, 2 * features.flagged, 2 * features.category_column])
         flags = {column: len(features.owner) + place for place, column in enumerate(features.flagged.tolist())}
-        ramps_at_centre = (-features.start * features.slope).clamp(0, 1).double()
+        at_centre = (-features.start * features.slope).clamp(0, 1).double()
         for column in features.owner.unique().tolist():
-            ramps = (features.owner == column).nonzero()[:, 0]
-            at_knots = _cosines(len(ramps))
+            segments = (features.owner == column).nonzero()[:, 0]
+            at_knots = _cosines(len(segments))
             steps = at_knots.diff(dim=0)
-            self.matrix[ramps[:, None], ramps] = steps
-            self.offset[ramps] = at_knots[0]
-            # As in the exact model, each ramp's weight varies alike, but a column of many gets less for each.
-            self.prior[ramps] = torch.linalg.inv(steps).square().sum(1) / len(ramps) ** 0.5
-            self.groups[ramps[_SMOOTH_ORDERS:]] += 1
-            if column in flags:  # A gap has the ramps of the column's centre, which its flag takes away again.
-                self.matrix[flags[column], ramps] = -(at_knots[0] + ramps_at_centre[ramps] @ steps)
+            self.matrix[segments[:, None], segments] = steps
+            self.offset[segments] = at_knots[0]
+            # As in the exact model, each segment's weight varies alike, but a column of many gets less for each.
+            self.prior[segments] = torch.linalg.inv(steps).square().sum(1) / len(segments) ** 0.5
+            self.groups[segments[_SMOOTH_ORDERS:]] += 1
+            if column in flags:  # A gap is encoded as the column's centre, which its flag takes away again.
+                self.matrix[flags[column], segments] = -(at_knots[0] + at_centre[segments] @ steps)
 
     def __call__(self, features: Tensor) -> Tensor:
         """z in float64. Clipping enforces its bound, whatever the rows and the invitation say."""
@@ -70,9 +70,9 @@ class Basis:
         return torch.cat([self.matrix @ weights, unused]), bias + self.offset @ weights
 
 
-def _cosines(ramps: int) -> Tensor:
-    """z at each knot, ``(ramps + 1, ramps)``."""
-    orders = torch.arange(1, ramps + 1, dtype=torch.float64)
-    places = (torch.arange(ramps + 1, dtype=torch.float64) + 0.5) / (ramps + 1)
-    waves = torch.cos(math.pi * places[:, None] * orders) / orders.sqrt()
-    return waves / waves.norm(dim=1, keepdim=True)
+def _cosines(segments: int) -> Tensor:
+    """z at each knot, ``(segments + 1, segments)``."""
+    orders = torch.arange(1, segments + 1, dtype=torch.float64)
+    places = (torch.arange(segments + 1, dtype=torch.float64) + 0.5) / (segments + 1)
+    cosines = torch.cos(math.pi * places[:, None] * orders) / orders.sqrt()
+    return cosines / cosines.norm(dim=1, keepdim=True)

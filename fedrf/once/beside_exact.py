@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fedrf.once import least_squares, with_noise
-from fedrf.once.basis import Basis
+from fedrf.once.basis import PrivateBasis
 from fedrf.once.features import Features, TableFeatures, VectorFeatures
 from fedrf.once.fitting import NEIGHBOUR_ROWS, Fit, rows_for
 from fedrf.once.noisy_sums import NoisySums
@@ -34,7 +34,7 @@ def _with_new_classes(sources: Sequence[Sums], features: Features, rows: Tensor)
     is_new = _lacked_by_exact(sources)
     if not is_new.any():
         return None
-    basis = Basis(features)
+    basis = PrivateBasis(features)
     noisy = [NoisySums.of(each, basis) for each in sources]
     joint = with_noise.fit(noisy, features, rows, "classification", adapts=False)
     predicted = joint.model(_sample(features, rows, len(is_new))).argmax(1)
@@ -43,7 +43,7 @@ def _with_new_classes(sources: Sequence[Sums], features: Features, rows: Tensor)
 
 def _harmless(pull: float, own: Fit, other: Fit, sources: Sequence[Sums], features: Features, rows: Tensor) -> float:
     """The ``pull`` of the ``other`` model, halved until it changes few of the target's classes."""
-    basis, task = Basis(features), "classification"
+    basis, task = PrivateBasis(features), "classification"
     private = [each for each in sources if isinstance(each, NoisySums)]
     worth = sum(each.rows * with_noise.worth_of_a_row(each, basis, task) for each in private)
     if worth >= _MAIN_EVIDENCE * sum(each.rows for each in sources if not isinstance(each, NoisySums)):

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fedrf.once.basis import Basis
+from fedrf.once.basis import PrivateBasis
 from fedrf.once.noisy_sums import NoisySums
 
 _FACTORS = torch.logspace(-7, 2, 37, dtype=torch.float64)  # The candidates for τ.
@@ -114,7 +114,7 @@ def label_means(sums: NoisySums, task: str) -> Tensor:
     return shares / shares.sum()
 
 
-def regression(sums: NoisySums, basis: Basis, target: Tensor, task: str) -> Regression:
+def regression(sums: NoisySums, basis: PrivateBasis, target: Tensor, task: str) -> Regression:
     """From the sources' pooled ``sums``, and the z of some of the ``target``'s rows."""
     seen_mean, means = sums.z / sums.rows, label_means(sums, task)
     if not basis.width or (task == "classification" and len(means) == 1):  # There is nothing to learn.
@@ -185,7 +185,13 @@ def _gram(sums: NoisySums, centre: Tensor, spread: _Spread) -> tuple[Tensor, Ten
 
 
 def _from_gram(
-    covariances: Tensor, noise: Tensor, chance: Tensor, gram: Tensor, doubt: Tensor, spread: _Spread, basis: Basis
+    covariances: Tensor,
+    noise: Tensor,
+    chance: Tensor,
+    gram: Tensor,
+    doubt: Tensor,
+    spread: _Spread,
+    basis: PrivateBasis,
 ) -> tuple[Tensor, Tensor, float]:
     """The posterior mean of w ~ N(0, τ·prior), given covariances = gram·w + chance in the rows + noise.
 
@@ -223,7 +229,7 @@ def _from_gram(
     return weights, (weights * (covariance @ weights)).sum(0), kept
 
 
-def _relevance(weights: Tensor, determined: Tensor, basis: Basis) -> Tensor:
+def _relevance(weights: Tensor, determined: Tensor, basis: PrivateBasis) -> Tensor:
     """The prior, with each group's variance set to its squared weights over how many of them the sums determine."""
     squares = basis.groups.bincount(weights.square().sum(1) / basis.prior)
     counts = basis.groups.bincount(determined)

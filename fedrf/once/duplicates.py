@@ -25,7 +25,7 @@ _CHANCE = 1e-6
 _WEAKEST_DIRECTION = 1e-5
 
 
-class _Groups(NamedTuple):
+class _ClassMeans(NamedTuple):
     """A summary's rows by class, or as one group, in directions that are about uncorrelated.
 
     Attributes:
@@ -79,7 +79,7 @@ def _differ_by_noise_alone(a: Any, b: Any, task: str) -> bool:
     return len(a.z) >= SMALLEST_GROUP and by_chance > 3 * noise and float(apart) < noise + by_chance / 5
 
 
-def _share_rows(a: _Groups, b: _Groups) -> bool:
+def _share_rows(a: _ClassMeans, b: _ClassMeans) -> bool:
     # These weights favour the large classes, as the variances do.
     weights = (1 / (1 / a.counts + 1 / b.counts)).nan_to_num(0)
     variances = min(a.variances, b.variances, key=torch.sum)
@@ -96,7 +96,7 @@ def _effective_number(sizes: Tensor) -> float:
     return float(sizes.sum().square() / sizes.square().sum())
 
 
-def _groups_of(sums: Mapping[str, Any], task: str) -> dict[str, _Groups]:
+def _groups_of(sums: Mapping[str, Any], task: str) -> dict[str, _ClassMeans]:
     if not isinstance(next(iter(sums.values())), TableSums):
         return {origin: _of_wide_rows(each) for origin, each in sums.items()}
     by_class = task == "classification"
@@ -110,16 +110,16 @@ def _scatter(sums: TableSums, by_class: bool) -> Tensor:
     return sums.xx - (sums.xy / sums.counts.clamp(min=1)) @ sums.xy.T if by_class else sums.xx
 
 
-def _of_table(sums: TableSums, whitening: Tensor, by_class: bool) -> _Groups:
+def _of_table(sums: TableSums, whitening: Tensor, by_class: bool) -> _ClassMeans:
     counts = sums.counts.round() if by_class else sums.x.new_tensor([sums.rows])
     means = sums.x + sums.xy.T / counts.clamp(min=1)[:, None] if by_class else sums.x[None]
     squares = (whitening * (_scatter(sums, by_class) @ whitening)).sum(0).clamp(min=0)
-    return _Groups(counts, (means @ whitening).float(), _per_spare_row(squares, counts))
+    return _ClassMeans(counts, (means @ whitening).float(), _per_spare_row(squares, counts))
 
 
-def _of_wide_rows(sums: VectorSums) -> _Groups:
+def _of_wide_rows(sums: VectorSums) -> _ClassMeans:
     squares = torch.cat([sums.directions.double().square().sum(1), sums.remainder])
-    return _Groups(sums.counts, sums.means, _per_spare_row(squares, sums.counts))
+    return _ClassMeans(sums.counts, sums.means, _per_spare_row(squares, sums.counts))
 
 
 def _per_spare_row(squares: Tensor, counts: Tensor) -> Tensor:

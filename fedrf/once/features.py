@@ -25,7 +25,7 @@ MOST_TABLE_COLUMNS = 2048
 FEWEST_FREQUENCIES, VECTOR_FREQUENCIES = 64, 128
 _TAIL = 0.005  # The outermost knots leave out this share of a column on each side.
 _FAR = 1e4  # A centre this many deviations from zero, as a timestamp's is, needs float64.
-_WAVE = 0.35  # The height of a Fourier feature, beside a ramp's 1.
+_FOURIER_HEIGHT = 0.35  # The height of a Fourier feature, beside the 1 of every additive feature.
 _ORDERS = (2, 3, 5, 10**6)  # A frequency involves this many columns, since most interactions are among a few.
 
 
@@ -62,12 +62,15 @@ def knots_per_column(numbers: int, categories: int) -> int:
 
 
 class TableFeatures(nn.Module):
-    """Ramps between knots, flags for gaps and categories; then each number, softly clipped; then Fourier features.
+    """The additive features; then each number, softly clipped; then random Fourier features.
+
+    The additive ones are a piecewise linear encoding of each number, flags for gaps, and one-hot categories. That
+    encoding has a feature for each segment between two knots, which rises from 0 to 1 along it.
 
     Attributes:
         width: How many features there are.
-        additive: How many the first three kinds are. A private summary has only those.
-        waves: How many the Fourier features are. Their sums by class are a source's sketches.
+        additive: How many of them are additive. A private summary has only those.
+        owner: The column of each segment.
     """
 
     centre: Tensor
@@ -92,9 +95,9 @@ class TableFeatures(nn.Module):
         self.additive = len(owner) + len(flagged) + len(category_column)
         self._plain = len(knots) if len(knots) < WIDE else 0
         count = min(frequencies, max(FEWEST_FREQUENCIES, (TABLE_WIDTH - self.additive - self._plain) // 2))
-        self.waves, self.width = 2 * count, self.additive + self._plain + 2 * count
+        self.width = self.additive + self._plain + 2 * count
 
-        # The waves see each number as its rank, which is the mean of its ramps, scaled to a variance of 1.
+        # The Fourier features see each number as its rank: the mean of its encoding, scaled to a variance of 1.
         # RandomState, unlike NumPy's newer generators, promises the same draws in every release.
         random, total = np.random.RandomState(seed), len(knots) + len(sizes)
         orders = np.minimum(random.choice(_ORDERS, count), total)
@@ -116,6 +119,11 @@ class TableFeatures(nn.Module):
         for name, value in buffers.items():
             self.register_buffer(name, torch.from_numpy(value), persistent=False)
 
+    @property
+    def num_fourier_features(self) -> int:
+        """They come last. Their sums by class are a source's sketches."""
+        return 2 * self.omega.shape[1]
+
     def state(self) -> dict[str, Any]:
         return {"columns": [list(each) for each in self.columns], "categories": self.categories, **self._recipe}
 
@@ -128,12 +136,11 @@ class TableFeatures(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         scores = self._scores(x)
-        ramps = ((scores.index_select(1, self.owner) - self.start) * self.slope).clamp(0, 1)
-        additive = torch.cat([ramps, x[:, self.flagged].isnan(), self._categories(x)], 1)
+        piecewise_linear = ((scores.index_select(1, self.owner) - self.start) * self.slope).clamp(0, 1)
+        additive = torch.cat([piecewise_linear, x[:, self.flagged].isnan(), self._categories(x)], 1)
         phases = additive @ self.omega
-        return torch.cat(
-            [additive, _soft_clip(scores[:, : self._plain]), _WAVE * phases.cos(), _WAVE * phases.sin()], 1
-        )
+        fourier = [_FOURIER_HEIGHT * phases.cos(), _FOURIER_HEIGHT * phases.sin()]
+        return torch.cat([additive, _soft_clip(scores[:, : self._plain]), *fourier], 1)
 
     def points(self, x: Tensor) -> Tensor:
         """Rows as vectors in which distance means something."""
@@ -141,9 +148,10 @@ class TableFeatures(nn.Module):
 
     def bounds(self) -> tuple[Tensor, Tensor]:
         """The least and the greatest value of each feature."""
-        sizes = torch.tensor([self.additive, self._plain, self.waves])
-        low, high = torch.tensor([[0, -LARGEST_SCORE, -_WAVE], [1, LARGEST_SCORE, _WAVE]]).repeat_interleave(sizes, 1)
-        return low.double(), high.double()
+        sizes = torch.tensor([self.additive, self._plain, self.num_fourier_features])
+        low = torch.tensor([0, -LARGEST_SCORE, -_FOURIER_HEIGHT])
+        high = torch.tensor([1, LARGEST_SCORE, _FOURIER_HEIGHT])
+        return low.repeat_interleave(sizes).double(), high.repeat_interleave(sizes).double()
 
     def category_shares(self, mean: Tensor) -> Tensor:
         """The share of each category within a mean of features."""
@@ -151,19 +159,22 @@ class TableFeatures(nn.Module):
 
     def sketch(self, mean: Tensor) -> Tensor:
         """The sketch within a mean of features."""
-        return mean[-self.waves :] / (_WAVE * math.sqrt(self.waves / 2))
+        return mean[-self.num_fourier_features :] / (_FOURIER_HEIGHT * math.sqrt(self.num_fourier_features / 2))
 
-    def to_hats(self) -> Tensor:
+    def to_linear_bspline_basis(self) -> Tensor:
         """The matrix that turns the additive features into ones of which each column has a sum of at most 1.
 
-        A hat is a ramp less the next, so a number lights two hats at most, and a gap lights its flag alone.
+        A B-spline is a segment's feature less the next one's. So a number has at most two that are not 0, and a gap
+        has its flag alone.
         """
-        ramps, hats = len(self.owner), torch.eye(self.additive, dtype=torch.float64)
+        segments = len(self.owner)
+        matrix = torch.eye(self.additive, dtype=torch.float64)
         followed = (self.owner[1:] == self.owner[:-1]).nonzero()[:, 0]
-        hats[followed, followed + 1] = -1
-        at_centre = hats[:ramps, :ramps] @ (-self.start * self.slope).clamp(0, 1).double()
-        hats[:ramps, ramps : ramps + len(self.flagged)] = -at_centre[:, None] * (self.owner[:, None] == self.flagged)
-        return hats
+        matrix[followed, followed + 1] = -1
+        at_centre = matrix[:segments, :segments] @ (-self.start * self.slope).clamp(0, 1).double()
+        flags = slice(segments, segments + len(self.flagged))
+        matrix[:segments, flags] = -at_centre[:, None] * (self.owner[:, None] == self.flagged)
+        return matrix
 
 
 def _soft_clip(scores: Tensor) -> Tensor:

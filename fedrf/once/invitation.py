@@ -42,7 +42,7 @@ Ranges = dict[str, list[Any]]
 
 
 @dataclass(frozen=True)
-class Recipe:
+class InvitationSettings:
     """All that decides an invitation besides the target's rows. A summary repeats it, so the target keeps no file."""
 
     config: Config
@@ -54,7 +54,7 @@ class Recipe:
         return state | {name: getattr(self.options, name) for name in _READING} | {"ranges": self.ranges}
 
     @classmethod
-    def from_state(cls, state: dict[str, Any]) -> "Recipe":
+    def from_state(cls, state: dict[str, Any]) -> "InvitationSettings":
         if state.keys() != {*_SETTINGS, *_READING, "ranges"}:
             raise ValueError("its settings are malformed")
         config = Config(method=ONE_ROUND, **{name: state[name] for name in _SETTINGS})
@@ -66,7 +66,7 @@ class Recipe:
 class Invitation:
     """``weights`` is the digest of the frozen network's weights, if rows pass through one before the features."""
 
-    recipe: Recipe
+    recipe: InvitationSettings
     layout: Layout
     features: Features
     weights: str = ""
@@ -96,7 +96,7 @@ class Invitation:
         with reading(origin, "a fedrf invitation"):
             if state.keys() != {"recipe", "layout", "features", "weights"} or type(state["weights"]) is not str:
                 raise ValueError("it has other fields than an invitation has")
-            recipe, layout = Recipe.from_state(state["recipe"]), Layout.of(**state["layout"])
+            recipe, layout = InvitationSettings.from_state(state["recipe"]), Layout.of(**state["layout"])
             self = cls(recipe, layout, features_from(state["features"]), state["weights"])
             table = self.features if isinstance(self.features, TableFeatures) else None
             kinds = (len(table.columns), table.categories) if table else (self.features.width, [])
@@ -121,7 +121,7 @@ def _are_vectors(config: Config, numbers: int, layout: Layout) -> bool:
     return False
 
 
-def invite(recipe: Recipe, layout: Layout, rows: Tensor, weights: str = "") -> Invitation:
+def invite(recipe: InvitationSettings, layout: Layout, rows: Tensor, weights: str = "") -> Invitation:
     """From a sample of the target's rows. Its rare categories are left out."""
     config, x = recipe.config, rows.numpy()
     if _are_vectors(config, x.shape[1] - len(layout.categories), layout):
@@ -148,7 +148,9 @@ def fewest_rows(rows: int) -> int:
     return min(SMALLEST_GROUP, max(2, rows // 100))
 
 
-def invite_to_table(recipe: Recipe, layout: Layout, x: np.ndarray, kept: Collection[tuple[str, int]]) -> Invitation:
+def invite_to_table(
+    recipe: InvitationSettings, layout: Layout, x: np.ndarray, kept: Collection[tuple[str, int]]
+) -> Invitation:
     config, numbers = recipe.config, x.shape[1] - len(layout.categories)
     categories = {
         column: [name for code, name in enumerate(names) if (column, code) in kept]
@@ -160,7 +162,7 @@ def invite_to_table(recipe: Recipe, layout: Layout, x: np.ndarray, kept: Collect
     return Invitation(recipe, layout, TableFeatures(columns, _sizes(layout), config.num_frequencies, config.seed))
 
 
-def invite_publicly(recipe: Recipe, columns: list[str]) -> Invitation:
+def invite_publicly(recipe: InvitationSettings, columns: list[str]) -> Invitation:
     """From the recipe's ranges and the names of the target's columns, and from none of its rows."""
     config, ranges = recipe.config, recipe.ranges or {}
     if unknown := sorted(ranges.keys() - {*columns, EVERY_COLUMN}):

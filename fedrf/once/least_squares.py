@@ -19,8 +19,8 @@ from fedrf.once.table_sums import TableSums
 
 # The candidates: the penalty for each row, and how many times that the Fourier features get.
 PENALTIES = torch.logspace(-5, 0, 11, dtype=torch.float64)
-WAVE_FACTORS = torch.tensor([0.3, 3.0, 30.0], dtype=torch.float64)
-CANDIDATES = len(PENALTIES), len(WAVE_FACTORS)
+FOURIER_FACTORS = torch.tensor([0.3, 3.0, 30.0], dtype=torch.float64)
+CANDIDATES = len(PENALTIES), len(FOURIER_FACTORS)
 _CALIBRATION_ROWS, _ROWS_AT_ONCE = 8192, 1024
 
 
@@ -29,15 +29,15 @@ def _pooled(parts: Sequence[TableSums], features: TableFeatures) -> TableSums:
     total = reduce(TableSums.merge, parts)
     if not total.noise:
         return total
-    hats = features.to_hats()
-    values, vectors = torch.linalg.eigh(hats @ total.xx @ hats.T)
-    back = torch.linalg.solve(hats, vectors)
-    return replace(total, xx=back * values.clamp(min=(total.noise * len(hats)) ** 0.5) @ back.T)
+    to_splines = features.to_linear_bspline_basis()
+    values, vectors = torch.linalg.eigh(to_splines @ total.xx @ to_splines.T)
+    back = torch.linalg.solve(to_splines, vectors)
+    return replace(total, xx=back * values.clamp(min=(total.noise * len(values)) ** 0.5) @ back.T)
 
 
-def _ridge(sums: TableSums, features: TableFeatures, penalty: float, wave_factor: float) -> Linear:
+def _ridge(sums: TableSums, features: TableFeatures, penalty: float, fourier_factor: float) -> Linear:
     ridge = torch.full_like(sums.x, penalty)
-    ridge[features.width - features.waves :] *= wave_factor
+    ridge[features.width - features.num_fourier_features :] *= fourier_factor
     system = sums.xx / sums.rows
     system.diagonal().add_(ridge)
     weights = torch.cholesky_solve(sums.xy / sums.rows, torch.linalg.cholesky(system))
@@ -60,8 +60,8 @@ def held_out_losses(parts: Sequence[TableSums], features: TableFeatures) -> Tens
     def candidates(rest: list[TableSums]) -> Iterable[Linear]:
         known = _pooled(rest, features)
         if known.noise:  # Private sums have no Fourier features.
-            return (each for p in PENALTIES for each in [_ridge(known, features, float(p), 1.0)] * len(WAVE_FACTORS))
-        return (_ridge(known, features, float(p), float(k)) for p in PENALTIES for k in WAVE_FACTORS)
+            return (each for p in PENALTIES for each in [_ridge(known, features, float(p), 1.0)] * len(FOURIER_FACTORS))
+        return (_ridge(known, features, float(p), float(k)) for p in PENALTIES for k in FOURIER_FACTORS)
 
     return _mean_error(parts, candidates).view(*CANDIDATES, -1)
 
@@ -71,7 +71,7 @@ class _Choice(NamedTuple):
 
     model: Linear
     penalty: float
-    wave_factor: float
+    fourier_factor: float
     excess: Tensor
 
 
@@ -81,12 +81,12 @@ def _choose(sources: Sequence[TableSums], total: TableSums, losses: Tensor | Non
     overall = losses.sum(2)
     chances = nearly_best(overall, 2 * float(overall.min().abs()) / total.rows**0.5)
     penalty = float((chances.sum(1) @ PENALTIES.log()).exp())
-    wave_factor = float((chances.sum(0) @ WAVE_FACTORS.log()).exp())
-    model = _ridge(total, features, penalty, wave_factor)
+    fourier_factor = float((chances.sum(0) @ FOURIER_FACTORS.log()).exp())
+    model = _ridge(total, features, penalty, fourier_factor)
     excess = (torch.tensordot(chances, losses, 2) - _mean_error(sources, lambda _: [model])[0]).clamp(min=0)
     if total.noise:  # The privacy noise of small sources would swamp that estimate.
         excess.zero_()
-    return _Choice(model, penalty, wave_factor, excess)
+    return _Choice(model, penalty, fourier_factor, excess)
 
 
 def fit(
@@ -100,13 +100,13 @@ def fit(
 ) -> Fit:
     """The model for a target with these rows. ``losses`` is None for a lone private source, which sends no folds."""
     total = _pooled(sources, features)
-    plain, penalty, wave_factor, excess = _choose(sources, total, losses, features)
+    plain, penalty, fourier_factor, excess = _choose(sources, total, losses, features)
     adapted = plain
 
     most = rows_for(2 * len(total.y), _CALIBRATION_ROWS) if task == "classification" else _CALIBRATION_ROWS
     x, step = _features_of(rows[:most], features, total), 0.0
     if adapts and task == "classification" and len(total.y) > 2:
-        ridge = partial(_ridge, features=features, penalty=penalty, wave_factor=wave_factor)
+        ridge = partial(_ridge, features=features, penalty=penalty, fourier_factor=fourier_factor)
         own = _pseudo_labelled(plain, rows[:NEIGHBOUR_ROWS], features, total)
         adapted, step = _adapted(plain, ridge, total, own, len(sources), float(excess.sum()))
         del own
@@ -127,7 +127,7 @@ def fit(
     if total.noise:
         model = model._replace(weights=F.pad(model.weights, (0, 0, 0, features.width - len(total.x))))
     shares = torch.tensor([source.rows / total.rows for source in sources])
-    penalties = {"ridge": penalty} | ({} if total.noise else {"ridge_of_fourier_features": penalty * wave_factor})
+    penalties = {"ridge": penalty} | ({} if total.noise else {"ridge_of_fourier_features": penalty * fourier_factor})
     return Fit(model, changed, penalties, shares, step)
 
 
@@ -156,7 +156,7 @@ def pull_towards(
 
 
 def _features_of(rows: Tensor, features: TableFeatures, sums: TableSums) -> Tensor:
-    """Those that the sums have."""
+    """The rows' features, without any that the sums lack."""
     return torch.cat([features(part)[:, : len(sums.x)] for part in rows.split(_ROWS_AT_ONCE)])
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fedrf.config import SMALLEST_GROUP
-from fedrf.once.basis import Basis
+from fedrf.once.basis import PrivateBasis
 from fedrf.once.packing import NOISE_DEVIATIONS, pick, require, tensor_in
 from fedrf.once.privacy import Scales
 from fedrf.once.table_sums import TableSums
@@ -15,7 +15,7 @@ from fedrf.once.vector_sums import SIDE_WEIGHT, VectorSums
 
 
 def stored(
-    sums: dict[str, Tensor], basis: Basis, task: str, label_range: tuple[float, float] | None
+    sums: dict[str, Tensor], basis: PrivateBasis, task: str, label_range: tuple[float, float] | None
 ) -> tuple[int, dict[str, Any]]:
     """The count of rows and the tensors of a summary, from what ``noisy_sums`` released. They are means over rows."""
     counts, cross = sums["counts"], sums["cross"]
@@ -72,7 +72,7 @@ class NoisySums:
 
     @classmethod
     def from_state(
-        cls, state: dict[str, Any], basis: Basis, task: str, rows: int, labels: int, noise: float
+        cls, state: dict[str, Any], basis: PrivateBasis, task: str, rows: int, labels: int, noise: float
     ) -> "NoisySums":
         """Raises ValueError unless some rows, and some draw of the noise, could have given these sums."""
         scales, width = Scales.of(basis, task, labels, has_gram="gram" in state), basis.width
@@ -109,7 +109,7 @@ class NoisySums:
         )
 
     @classmethod
-    def of(cls, sums: "TableSums | VectorSums | NoisySums", basis: Basis) -> "NoisySums":
+    def of(cls, sums: "TableSums | VectorSums | NoisySums", basis: PrivateBasis) -> "NoisySums":
         """From the sums of an exact summary, or of a private one of version 1, whose noise is about as large in z."""
         if isinstance(sums, NoisySums):
             return sums

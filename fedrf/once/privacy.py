@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from fedrf.errors import InputError
-from fedrf.once.basis import Basis
+from fedrf.once.basis import PrivateBasis
 from fedrf_kernels._statistics.privacy import add_gaussian_noise, noisy_count, opendp
 
 NAMING_SHARE = 0.2  # Of ε, to choose the class names that may be told, unless they are public. That takes half of δ.
 COUNTING_SHARE = 0.02  # Of ε, for the count that decides whether a table's Gram matrix is worth its share.
-_GRAM_SHARE = 0.5  # Of the squared sensitivity, if it is.
-_ROWS_PER_DEVIATION = 6  # It is if there are this many rows for each standard deviation of its noise.
+_GRAM_SHARE = 0.5  # The Gram matrix, where it is sent, takes this share of the squared sensitivity.
+_ROWS_PER_DEVIATION = 6  # It is sent if there are this many rows for each standard deviation of its noise.
 _ROUNDING = 1.001  # The sensitivity has this much room for the rounding of sums.
 
 
@@ -80,7 +80,7 @@ class Scales(NamedTuple):
     gram: float
 
     @classmethod
-    def of(cls, basis: Basis, task: str, outputs: int, *, has_gram: bool) -> "Scales":
+    def of(cls, basis: PrivateBasis, task: str, outputs: int, *, has_gram: bool) -> "Scales":
         constant = 0.1 * basis.columns  # This is a².
         labels = {"classification": 1, "regression": 2, "multilabel": 1 + outputs / 4}[task]
         squared = (constant + basis.columns) * labels + (constant if task == "regression" else 0)
@@ -101,7 +101,7 @@ def _targets(labels: Tensor, task: str, budget: Budget) -> Tensor:
 
 
 def noisy_sums(
-    chunks: Iterable[tuple[Tensor, Tensor]], basis: Basis, task: str, outputs: int, budget: Budget
+    chunks: Iterable[tuple[Tensor, Tensor]], basis: PrivateBasis, task: str, outputs: int, budget: Budget
 ) -> tuple[dict[str, Tensor], float]:
     """The sums of the features and labels in ``chunks`` by name, and the variance of the noise before ``Scales``."""
     size = outputs + (task != "classification")

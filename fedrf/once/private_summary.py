@@ -11,7 +11,7 @@ from fedrf.data.reader import Shards
 from fedrf.data.stream import Stream, recorded_labels
 from fedrf.errors import InputError, listing
 from fedrf.once import noisy_sums, privacy
-from fedrf.once.basis import Basis
+from fedrf.once.basis import PrivateBasis
 from fedrf.once.invitation import Invitation
 from fedrf.once.privacy import Budget
 from fedrf.once.summary import Embed, Summary, labelled_matrices
@@ -39,7 +39,7 @@ def summarize_privately(
     stream = stream_of(list(rest.classes))
     classes = list(stream.labels.names)
     chunks = ((features(x), y) for x, y in labelled_matrices(stream, embed, len(classes)))
-    basis = Basis(features)
+    basis = PrivateBasis(features)
     sums, noise = privacy.noisy_sums(chunks, basis, task, len(classes), rest)
 
     # From here on, the summary takes nothing but the noisy sums.

@@ -12,7 +12,7 @@ from fedrf.data.classes import merge_classes, places_in
 from fedrf.errors import InputError, gather, listing, reading
 from fedrf.evaluation.warnings import change_notes
 from fedrf.once import beside_exact, discriminant, least_squares, with_noise
-from fedrf.once.basis import Basis
+from fedrf.once.basis import PrivateBasis
 from fedrf.once.duplicates import check_duplicates
 from fedrf.once.features import TableFeatures
 from fedrf.once.findings import Source, TargetSample, column_findings, distances, model_findings
@@ -66,7 +66,7 @@ def _by_source(
 ) -> dict[str, Source]:
     """These parts with each source's shards merged, in an order that only the sums decide."""
     names = [summary.shard_of or summary.name for summary in summaries.values()]
-    basis = Basis(invitation.features) if any(summaries[origin].noise for origin in parts) else None
+    basis = PrivateBasis(invitation.features) if any(summaries[origin].noise for origin in parts) else None
     keeps_old_rules = basis and all(with_noise.keeps_old_rules(part.sums, basis) for part in parts.values())
     shards = defaultdict(list)
     for origin in sorted(parts, key=lambda origin: summaries[origin].digest):

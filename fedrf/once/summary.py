@@ -19,10 +19,10 @@ from fedrf.data.options import MAX_CLASSES
 from fedrf.data.stream import Stream
 from fedrf.errors import InputError, reading
 from fedrf.once import discriminant, least_squares
-from fedrf.once.basis import Basis
+from fedrf.once.basis import PrivateBasis
 from fedrf.once.features import Features, TableFeatures
 from fedrf.once.fitting import rows_for
-from fedrf.once.invitation import Invitation, Recipe
+from fedrf.once.invitation import Invitation, InvitationSettings
 from fedrf.once.noisy_sums import NoisySums
 from fedrf.once.packing import checked_tensor, require, tensor_in
 from fedrf.once.table_sums import TableSums
@@ -84,7 +84,7 @@ class Summary:
         state = FORMAT.decode(content, origin)
         with reading(origin, "a fedrf summary"):
             self = cls(**state, sha256=hashlib.sha256(content).hexdigest())
-            Recipe.from_state(self.recipe)
+            InvitationSettings.from_state(self.recipe)
             texts = [self.name, self.shard_of, self.invitation, *self.classes]
             if not all(type(text) is str for text in texts) or type(self.rows) is not int or not 0 < self.rows < 2**53:
                 raise ValueError("its names or its count of rows are malformed")
@@ -112,7 +112,7 @@ class Summary:
 
     @property
     def digest(self) -> str:
-        """Of the sums alone."""
+        """The SHA-256 of the sums, which a new name does not change."""
         return hashlib.sha256(b"".join(self.sums[name].numpy().tobytes() for name in sorted(self.sums))).hexdigest()
 
     @property
@@ -146,7 +146,7 @@ class Summary:
         """Raises ValueError unless some rows could have given this summary."""
         features, size = invitation.features, len(self.classes)
         if self.privacy and self.written_as > 1:
-            return NoisySums.from_state(self.sums, Basis(features), invitation.task, self.rows, size, self.noise)
+            return NoisySums.from_state(self.sums, PrivateBasis(features), invitation.task, self.rows, size, self.noise)
         if self.moments is not None:
             tensor_in(self.tensors, "moments", 2, len(invitation.layout.numbers))
         if not isinstance(features, TableFeatures):

@@ -121,5 +121,5 @@ class TableSums:
         return self
 
     def slack(self, features: TableFeatures) -> float:
-        """How far privacy noise can move a mean. A ramp adds up the noise of its column's hats."""
+        """How far privacy noise can move a mean. A segment adds up the noise of its column's B-splines."""
         return NOISE_DEVIATIONS * (self.noise * features.additive) ** 0.5 / self.rows

@@ -9,7 +9,7 @@ from scipy.optimize import brentq
 from torch import Tensor
 
 from fedrf.once import denoising
-from fedrf.once.basis import Basis
+from fedrf.once.basis import PrivateBasis
 from fedrf.once.denoising import Regression
 from fedrf.once.features import Features, TableFeatures
 from fedrf.once.fitting import NEIGHBOUR_ROWS, Fit, Linear, pseudo_labels, rows_for, unit_margin
@@ -24,21 +24,21 @@ _NOISE_FACTOR = 2  # Noise counts double, since the Gram matrix has some too.
 _SAMPLE_NUMBERS = 1 << 24
 
 
-def worth_of_a_row(sums: NoisySums, basis: Basis, task: str) -> float:
+def worth_of_a_row(sums: NoisySums, basis: PrivateBasis, task: str) -> float:
     """Beside a row without noise: the variance of a sum by chance, over that by chance and noise together."""
     noise = float(sums.zy_noise.max()) if task == "classification" else sums.z_noise
     chance = sums.rows * basis.columns / max(basis.width, 1)
     return chance / (chance + _NOISE_FACTOR * noise)
 
 
-def keeps_old_rules(sums: TableSums | VectorSums | NoisySums, basis: Basis) -> bool:
+def keeps_old_rules(sums: TableSums | VectorSums | NoisySums, basis: PrivateBasis) -> bool:
     """Private summaries of version 1 give the model that they gave, if they are alone and have little noise."""
     if isinstance(sums, NoisySums) or not sums.noise:
         return False
     return worth_of_a_row(NoisySums.of(sums, basis), basis, "classification") > 1 / 2
 
 
-def _pooled(sources: Sequence[NoisySums], basis: Basis, task: str) -> tuple[NoisySums, Tensor]:
+def _pooled(sources: Sequence[NoisySums], basis: PrivateBasis, task: str) -> tuple[NoisySums, Tensor]:
     """Their weighted sum, and each one's share in it."""
     worths = [worth_of_a_row(each, basis, task) for each in sources]
     weighted = [each.weighted(worth / max(worths)) for each, worth in zip(sources, worths, strict=True)]
@@ -91,7 +91,7 @@ def mixture(own: Linear, other: Linear, share: Tensor | float) -> Linear:
     return Linear(*(mine.double().lerp(theirs.double(), share) for mine, theirs in zip(own, other, strict=True)))
 
 
-def _adapted(model: Linear, z: Tensor, points: Tensor, basis: Basis) -> Linear | None:
+def _adapted(model: Linear, z: Tensor, points: Tensor, basis: PrivateBasis) -> Linear | None:
     """The model, half way to a ridge regression on the target's pseudo-labels, whose rows have no noise.
 
     None if those labels add nothing. The mean confidence stays, since agreeing with its own labels earns it none.
@@ -122,7 +122,7 @@ def fit_and_scores(
     sources: Sequence[NoisySums], features: Features, rows: Tensor, task: str, *, adapts: bool
 ) -> tuple[Fit, Linear]:
     """The model, and its least-squares scores."""
-    basis = Basis(features)
+    basis = PrivateBasis(features)
     rows = rows[: max(256, min(2 * NEIGHBOUR_ROWS, _SAMPLE_NUMBERS // max(basis.width, 1)))]
     z = torch.cat([basis(features(part)) for part in rows.split(1024)])
     total, shares = _pooled(sources, basis, task)

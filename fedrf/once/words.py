@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from fedrf.config import SMALLEST_GROUP
 from fedrf.errors import InputError, listing, quote
 from fedrf.once.features import Column, TableFeatures
-from fedrf.once.invitation import Invitation, Recipe
+from fedrf.once.invitation import Invitation, InvitationSettings
 from fedrf.once.summary import Summary
 
 UNPINNED = "The invitation names its backbone, but not its weights. A site with others would give a wrong summary."
@@ -37,7 +37,7 @@ def all_of(names: Iterable[object]) -> str:
     return ", ".join(map(whole, names))
 
 
-def _settings(recipe: Recipe) -> Iterator[str]:
+def _settings(recipe: InvitationSettings) -> Iterator[str]:
     state = recipe.state()
     ranges = state.pop("ranges")
     shown = {name: all_of(value) if isinstance(value, tuple) else whole(value) for name, value in state.items()}
@@ -177,4 +177,4 @@ def of_summary(summary: Summary, origin: object) -> Iterator[str]:
             raise InputError(f"{origin} holds {quote(name)}, which is no part of a summary. Do not pass it on.")
         yield f"  {value.numel():>9,}  {_PARTS[part] if part == name else 'the units in which those are rounded'}"
     yield "The rest repeats the invitation."
-    yield from _settings(Recipe.from_state(summary.recipe))
+    yield from _settings(InvitationSettings.from_state(summary.recipe))

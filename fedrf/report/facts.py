@@ -42,7 +42,7 @@ def facts_of(result: dict[str, Any]) -> dict[str, str]:
     once, settings = result.get("one_round"), result["settings"]
     task, count = settings.get("task", "classification"), len(result["classes"])
     outputs = {"regression": "a number to predict", "multilabel": f"{count:,} labels"}.get(task, f"{count:,} classes")
-    rounds = f"{result['rounds']:,} round{'s' * (result['rounds'] != 1)}"
+    rounds = "1 round" if result["rounds"] == 1 else f"{result['rounds']:,} rounds"
     facts = {
         "Run": f"{result['method']} to {result['target']}, {rounds}, back end {result['backend']}",
         "Data": f"{sum(result['rows'].values()):,} training rows at {len(result['rows']):,} clients, "

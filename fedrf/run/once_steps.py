@@ -28,7 +28,7 @@ from fedrf.model.backbones import check_backbone, image_size
 from fedrf.model.network import frozen_copy
 from fedrf.once.findings import TargetSample
 from fedrf.once.fitting import NEIGHBOUR_ROWS, Linear, rows_for
-from fedrf.once.invitation import Invitation, Recipe, invite, invite_publicly
+from fedrf.once.invitation import Invitation, InvitationSettings, invite, invite_publicly
 from fedrf.once.network import Embedding, OneRoundModel, frozen_backbone
 from fedrf.once.privacy import Budget
 from fedrf.once.private_summary import summarize_privately
@@ -44,7 +44,7 @@ _OWNER = "the invitation"
 logger = logging.getLogger("fedrf")
 
 
-def own_options(recipe: Recipe, given: Mapping[str, Any], inherited: tuple[str, ...]) -> ReadOptions:
+def own_options(recipe: InvitationSettings, given: Mapping[str, Any], inherited: tuple[str, ...]) -> ReadOptions:
     """A site's reading flags, with those of the invitation where it gives none."""
     return ReadOptions(**{name: getattr(recipe.options, name) for name in inherited} | dict(given))
 
@@ -102,7 +102,7 @@ class Target:
     """The target's data. Its labels are read only at the end, for the score or for ``--target-labels train``."""
 
     def __init__(
-        self, name: str, shards: Shards, recipe: Recipe, device: str, extractor: nn.Module | None = None
+        self, name: str, shards: Shards, recipe: InvitationSettings, device: str, extractor: nn.Module | None = None
     ) -> None:
         self.name, self.shards, self.recipe = name, shards, recipe
         self._has_images = shards.columns is None and extractor is None
@@ -129,7 +129,7 @@ class Target:
 
     @cached_property
     def _own_layout(self) -> Layout:
-        """With all its categories, however rare."""
+        """The layout of the target's own rows, with all their categories, however rare."""
         self._survey = survey(self.shards, Use.NONE)
         categories = {name: sorted(values, key=natural) for name, values in self._survey.description.categories.items()}
         self._notes += self._survey.notes + spelling_notes(categories)
@@ -218,7 +218,7 @@ class Target:
         )
 
     def _learn_from_labels(self, model: OneRoundModel, schema: Layout, sample: Tensor) -> Taught:
-        """It changes the ``model``."""
+        """Correct the model's last layer, in place, by the target's labelled rows."""
 
         def read(x: Tensor) -> tuple[Tensor, Tensor]:
             rows = self._embed(x)

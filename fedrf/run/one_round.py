@@ -8,7 +8,7 @@ from fedrf.config import Config
 from fedrf.data.site_data import SiteData
 from fedrf.errors import InputError, gather, listing, reading
 from fedrf.federation.messages import TRAFFIC_KINDS
-from fedrf.once.invitation import Invitation, Recipe
+from fedrf.once.invitation import Invitation, InvitationSettings
 from fedrf.once.privacy import Budget
 from fedrf.once.summary import Summary, TooFewRows
 from fedrf.run import control
@@ -83,7 +83,9 @@ class Member:
         self._target: Target | None = None
 
     def _as_target(self, data: SiteData, config: Config) -> Target:
-        return Target(self.name, data.shards, Recipe(config, data.shards.options), self.device, data.extractor)
+        return Target(
+            self.name, data.shards, InvitationSettings(config, data.shards.options), self.device, data.extractor
+        )
 
     def invite(self, data: SiteData, config: dict[str, Any]) -> bytes:
         self._target = target = self._as_target(data, Config(**config))

@@ -19,7 +19,7 @@ from fedrf.report.facts import bytes_text
 from fedrf.run.coordinator import Job, run_for_score
 from fedrf.run.engine import Engine, LocalEngine
 
-DELTA = 1e-6  # Of a private summary.
+DELTA = 1e-6  # Every private summary of a rehearsal has this δ.
 MOST_TURNS = 8  # With more sources, this many play the target.
 _FORMAT = storage.Format("rehearsal")
 # For each task, the score by which methods are compared, and the difference that is too small to pay for more bytes.

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from .encoding import ClippingLimits, Encoding, bounded, common_categories
 
-_MOST_ROWS = 1000  # Of each side, and of each period.
+_MOST_ROWS = 1000  # At most so many rows of each side, and of each period, are used.
 
 
 def effect_size(reference: Tensor, window: Tensor, categorical: list[int], periods: list[Tensor] | None) -> float:

@@ -75,7 +75,7 @@ class Encoding:
 
     @classmethod
     def fit(cls, rows: Tensor, categorical: list[int]) -> Self:
-        """For ``bounded`` rows."""
+        """Fit the encoding to rows that have been ``bounded``."""
         numeric = numeric_columns(rows.shape[1], categorical)
         values = rows[:, numeric]
         fences = ClippingLimits.of(values)

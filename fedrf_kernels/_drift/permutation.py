@@ -31,7 +31,7 @@ _MOST_SKETCH_ENTRIES = 2**22
 
 class Whitening(NamedTuple):
     bandwidth: float
-    """In median distances."""
+    """σ, as a multiple of the median distance."""
     ridge: float
 
 

@@ -102,7 +102,7 @@ def _histograms(numbers: list[Tensor]) -> Tensor:
 
 
 def _score_histograms(histograms: Tensor) -> Tensor:
-    """By the Hellinger distance."""
+    """Compare the periods' histograms by the Hellinger distance."""
     counts = histograms.sum(2)
     roots = 2 * (histograms / counts[..., None]).sqrt()
     distances = (roots - mean_of_others(roots, size_weights(counts)[..., None])).norm(dim=2)

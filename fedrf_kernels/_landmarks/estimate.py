@@ -118,7 +118,7 @@ def _estimate(
 
 class _RunningSums(NamedTuple):
     gradient: Tensor
-    """Half of each row's."""
+    """Half of each row's gradient."""
     potentials: Tensor
     """For each row and column of weights a, Σⱼ aⱼ fᵢⱼ."""
     stretch: Tensor
@@ -132,7 +132,7 @@ class _RunningSums(NamedTuple):
 
 class _Outliers(NamedTuple):
     marked: Tensor
-    """For each row, whether it is one."""
+    """For each row, whether it is an outlier."""
     seats: Tensor
     taken: Tensor
 

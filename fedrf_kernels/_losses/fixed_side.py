@@ -32,7 +32,7 @@ class _Class(NamedTuple):
     rows: Tensor
     """The numbers of its rows of nonzero weight."""
     weights: Tensor
-    """Theirs, which sum to 1."""
+    """Those rows' weights, which sum to 1."""
     gain: float
 
 

@@ -53,7 +53,7 @@ class Pool(NamedTuple):
 
     @classmethod
     def of(cls, x: Tensor, y: Tensor | None = None, x_active: Tensor | None = None) -> "Pool":
-        """For a single set."""
+        """The pool of a single pair of sides, as a batch of one set."""
         return cls(x[None], (x[:0] if y is None else y)[None], None if x_active is None else x_active[None])
 
     @classmethod

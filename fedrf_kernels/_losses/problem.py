@@ -47,7 +47,7 @@ class Problem(NamedTuple):
 
     @property
     def rows(self) -> int:
-        """Of both sides, in one set."""
+        """The number of rows on both sides of one set."""
         return self.x.shape[-2] + self.y.shape[-2]
 
     def is_soft(self, labels: Tensor | None) -> bool:

@@ -22,7 +22,7 @@ from .._extension import cache_folder
 from .files import replacing
 from .modes import capturing, lasting_tensors, no_autocast
 
-FEWER_ROWS, MORE_ROWS = 131, 283  # Of a proof, on either side of the kernels' FEW_ROWS.
+FEWER_ROWS, MORE_ROWS = 131, 283  # A proof's rows lie on either side of the kernels' FEW_ROWS.
 _Result = TypeVar("_Result")
 _verdicts: dict[tuple[torch.device, tuple[object, ...]], bool] = {}
 _warned: set[torch.device] = set()

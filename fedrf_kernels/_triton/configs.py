@@ -171,7 +171,8 @@ def _fitted(kernel: str, shape: TileShape, card: Card) -> Tiles:
     tiles = _preferred(kernel, shape)
     if card.operands_in_registers:
         tiles = _with_room_for_operands(kernel, shape, tiles)
-    if card.tensor_memory and kernel in ("sketch", "slopes") and shape.width > FUSED_WIDTH:
+    is_wide = shape.width > FUSED_WIDTH or (shape.width == FUSED_WIDTH and kernel == "slopes" and shape.x_split)
+    if card.tensor_memory and kernel in ("sketch", "slopes") and is_wide:
         tiles = tiles._replace(frequencies=min(tiles.frequencies, 64))  # More would spill registers.
     while _bytes_needed(kernel, shape, tiles) > max(card.shared_memory, _SMALL_CARD):
         tiles = _smaller(tiles)

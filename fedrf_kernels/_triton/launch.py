@@ -77,15 +77,15 @@ class Operands(NamedTuple):
 
     rows: int
     x: Tensor
-    """Their planes."""
+    """The bfloat16 planes of the rows."""
     omega: Tensor
-    """Its planes."""
+    """The bfloat16 planes of Ω."""
     weights: Tensor | None
     scale: Tensor
     normaliser: float
     shape: configs.TileShape
     launcher: Run | None = None
-    """In place of ``run``."""
+    """What launches a kernel, if not ``run``."""
 
     @property
     def groups(self) -> int:
@@ -102,7 +102,8 @@ class Operands(NamedTuple):
         sides = {"FREQUENCIES": tiles.frequencies, "ROWS": tiles.rows}
         depth = {} if kernel is fused_kernel else {"DEPTH": tiles.depth}
         options = sides | depth | {"num_warps": tiles.warps, "num_stages": tiles.stages} | constants
-        if kernel is weights_kernel:  # Left to itself, the assembler spills, so that more programs could run at once.
+        if kernel is weights_kernel or (kernel is fused_kernel and shape.grouped):
+            # Left to itself, the assembler spills, so that more programs could run at once.
             options["maxnreg"] = 255
         (self.launcher or run)(kernel, grid, self.x, self.omega, self.scale, *own, *sizes, *kinds, **options)
 

@@ -17,7 +17,7 @@ def shape_of(x: Tensor, omega: Tensor, weights: Tensor | None) -> configs.TileSh
     return configs.shape(x.shape[0], x.shape[1], x.dtype, omega.dtype, 1 if weights is None else weights.shape[1])
 
 
-class _Call:
+class _SketchCall:
     def __init__(self, x: Tensor, omega: Tensor, weights: Tensor | None, scale: Tensor, center: Tensor | None) -> None:
         self.x, self.weights, self.scale = x, weights, scale.contiguous()
         self.center = None if center is None else center.contiguous()
@@ -102,7 +102,7 @@ def forward(
 ) -> Tensor:
     if len(phases) > len(x):
         phases[len(x) :].zero_()
-    return _Call(x, omega, weights, scale, center).sums(phases if len(phases) else None, moment=False)
+    return _SketchCall(x, omega, weights, scale, center).sums(phases if len(phases) else None, moment=False)
 
 
 def backward(
@@ -115,7 +115,7 @@ def backward(
     phases: Tensor,
     needs: Sequence[bool],
 ) -> list[Tensor | None]:
-    call = _Call(x, omega, weights, scale, center)
+    call = _SketchCall(x, omega, weights, scale, center)
     grad = grad.contiguous()
     needs_x, needs_omega, needs_weights, needs_scale = needs
     x_grad = omega_grad = weights_grad = scale_grad = None

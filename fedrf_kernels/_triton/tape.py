@@ -71,7 +71,7 @@ class Recorder:
     def tape(self, inputs: Tensors, outputs: Tensors) -> _Tape | None:
         if self._launches is None:
             return None
-        layout, steps = _Layout(inputs, outputs), []
+        layout, steps = _Placement(inputs, outputs), []
         for start, arguments in self._launches:
             addresses = [(at, *layout.find(each)) for at, each in enumerate(arguments) if isinstance(each, Tensor)]
             numbers = [at for at, each in enumerate(arguments) if isinstance(each, tuple)]
@@ -84,7 +84,7 @@ def _base(tensor: Tensor) -> int:
     return tensor.data_ptr() - int(tensor.storage_offset()) * tensor.element_size()
 
 
-class _Layout:
+class _Placement:
     """Inputs are told apart as objects, since this call's may share memory and the next one's may not."""
 
     def __init__(self, inputs: Tensors, outputs: Tensors) -> None:

@@ -34,8 +34,8 @@ def test_leaving_a_source_out_from_sums_equals_doing_so_with_rows():
     x, features = table()
     rows, y = features(x).double(), x[:, :1].square()
     losses = least_squares.held_out_losses(list(map(TableSums.of, rows.chunk(2), y.chunk(2))), features)
-    penalty, factor = least_squares.PENALTIES[4], least_squares.WAVE_FACTORS[1]
-    rows[:, -features.waves :] /= factor.sqrt()
+    penalty, factor = least_squares.PENALTIES[4], least_squares.FOURIER_FACTORS[1]
+    rows[:, -features.num_fourier_features :] /= factor.sqrt()
     halves = list(zip(rows.chunk(2), y.chunk(2), strict=True))
     errors = [
         np.square(Ridge(150 * float(penalty)).fit(*known).predict(unseen).ravel() - truth.numpy().ravel()).mean()

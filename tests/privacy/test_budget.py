@@ -11,7 +11,7 @@ from scipy.stats import norm
 
 import fedrf_kernels as fk
 from fedrf.once import privacy
-from fedrf.once.basis import Basis
+from fedrf.once.basis import PrivateBasis
 from fedrf.once.features import Column, TableFeatures, VectorFeatures
 from tests.once.exchange import invite, wide
 from tests.support import patients, succeed
@@ -107,12 +107,12 @@ def test_the_bound_on_a_tables_row_holds_and_is_tight(task, releases):
     for _ in range(60):
         row = [*random.choice([np.nan, -1e30, 0, 0.5, 1, 1 + 5e-13, 3, 1e30], 2), random.integers(-1, 2)]
         chunk = features(torch.tensor([row], dtype=torch.float64)), torch.tensor([labels])
-        privacy.noisy_sums([chunk], Basis(features), task, len(labels), budget)
+        privacy.noisy_sums([chunk], PrivateBasis(features), task, len(labels), budget)
     assert 0.99 < max(float(vector.norm()) / bound for vector, bound in releases) <= 1
 
 
 def test_the_bound_on_a_wide_row_holds_and_is_tight(releases):
     features = VectorFeatures.of(wide(50, 0)[0].astype(float), 8, 0)
     chunk = features(torch.full((1, 256), 1e30)), torch.tensor([[0.0, 1]])
-    privacy.noisy_sums([chunk], Basis(features), "classification", 2, privacy.Budget(1, 1e-6))
+    privacy.noisy_sums([chunk], PrivateBasis(features), "classification", 2, privacy.Budget(1, 1e-6))
     assert 0.99 < releases[0].vector.norm() / releases[0].sensitivity <= 1

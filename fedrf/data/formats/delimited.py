@@ -79,7 +79,8 @@ class DelimitedFile(TableFile):
             if not names[0] and any(cells[0].strip() for cells in self._head):
                 names[0] = _name_of_index(names)
         if titles := above - (header is not None):
-            self.remarks = [*self.remarks, f"{titles:,} line{'s' * (titles > 1)} above the table skipped"]
+            lines = "1 line" if titles == 1 else f"{titles:,} lines"
+            self.remarks = [*self.remarks, f"{lines} above the table skipped"]
         super().__init__(path, options, names)
 
     def missing_labels(self, wanted: str) -> str:

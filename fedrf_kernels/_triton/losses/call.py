@@ -101,7 +101,7 @@ def configure(
 class Planes(NamedTuple):
     planes: Tensor
     rows: Tensor | None
-    """In float32, for the exact loss."""
+    """The pooled rows in float32, which only the exact loss needs."""
     norms: Tensor | None
     runs: int
     """Each norm comes in so many parts."""

@@ -8,7 +8,7 @@ import triton.language as tl
 
 SUM, TOTAL, GAIN, OWN, EXCESS, CROSS, WITHIN = (tl.constexpr(row) for row in range(7))
 FIELDS = tl.constexpr(7)
-ENTRIES = tl.constexpr(1024)  # Of a tile of rows × classes.
+ENTRIES = tl.constexpr(1024)  # A tile of rows × classes has this many entries.
 
 
 @triton.jit

@@ -7,7 +7,7 @@ import pytest
 from fedrf.config import Config
 from fedrf.data.options import ReadOptions
 from fedrf.data.reader import Reader
-from fedrf.once.invitation import Recipe
+from fedrf.once.invitation import InvitationSettings
 from fedrf.run.once_steps import Target
 
 ROWS = np.arange(450 * 25)
@@ -28,7 +28,7 @@ CASES = {
 def test_an_old_invitation_is_made_again(tmp_path, case):
     frame, ranges, digest = CASES[case]
     frame.to_parquet(path := tmp_path / "t.parquet")
-    recipe = Recipe(Config(method="fedrf-once", num_frequencies=8), ReadOptions(), ranges)
+    recipe = InvitationSettings(Config(method="fedrf-once", num_frequencies=8), ReadOptions(), ranges)
     target = Target("t", Reader(path, recipe.options), recipe, "cpu")
     assert target.invitation.digest != digest
     assert target.invitation_with(digest).digest == digest
