@@ -2,6 +2,7 @@
 
 import io
 import shutil
+from collections import Counter
 
 import pandas as pd
 import pytest
@@ -84,7 +85,7 @@ def test_no_step_waits_for_the_card(card, method):
     def counts(steps):
         card.reset()
         fit(ROWS, method=method, device="auto", **SHORT | {"local_steps": steps, "batch_size": 40})
-        return len(card.operations), len(card.waits)
+        return len(card.operations), Counter(card.waits)
 
     (few, waits), (many, later_waits) = counts(1), counts(3)
     assert many > few
@@ -105,13 +106,16 @@ OWN = {
 
 
 @pytest.mark.parametrize("case", OWN)
-def test_no_step_with_the_users_parts_waits_for_the_card(card, case):
+def test_no_step_with_the_users_parts_waits_for_the_card(card, case, monkeypatch):
+    # The target must adapt in both runs: its plan waits, once, and only then does it take steps.
+    monkeypatch.setattr("fedrf.methods.plus.FedRFPlus.least_shift", -1.0)
+
     def counts(steps):
         data, given = OWN[case]()
         settings = {name: given.pop(name) for name in ("task", "backbone") if name in given}
         card.reset()
         parts.fit(data, **given, settings=SHORT | settings | {"local_steps": steps, "device": "auto", "batch_size": 40})
-        return len(card.operations), len(card.waits)
+        return len(card.operations), Counter(card.waits)
 
     (few, waits), (many, later_waits) = counts(3), counts(5)
     assert many > few

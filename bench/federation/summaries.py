@@ -17,7 +17,7 @@ from fedrf.data.labels import Use
 from fedrf.data.layout import Layout
 from fedrf.data.options import ReadOptions
 from fedrf.data.rows import TensorRows
-from fedrf.once.basis import Basis
+from fedrf.once.basis import PrivateBasis
 from fedrf.once.features import TableFeatures
 from fedrf.once.invitation import Invitation, InvitationSettings, invite
 from fedrf.once.noisy_sums import NoisySums
@@ -48,7 +48,7 @@ def _noisy_scores(
     features: Any, sums: NoisySums, known: Tensor, labels: Tensor, public: Tensor, theirs: Tensor
 ) -> list[Tensor]:
     """A member pulls its class's sum towards itself, and adds its own outer product to the Gram matrix, if any."""
-    basis = Basis(features)
+    basis = PrivateBasis(features)
     known, public = (basis(features(x)) for x in (known, public))
     means = torch.stack([public[theirs == number].mean(0) for number in range(len(sums.counts))])
     offsets = known - means[labels]

@@ -56,7 +56,7 @@ def _with_labels(check: Check, root: Path) -> dict[str, Any]:
     x, y = clients[check.target].x, clients[check.target].y
     assert y is not None
     is_labelled = torch.randperm(len(y), generator=torch.Generator().manual_seed(0)) < LABELLED
-    datasets = {name: TensorDataset(rows.x, rows.y) for name, rows in clients.items()}
+    datasets = {name: TensorDataset(rows.x, torch.as_tensor(rows.y)) for name, rows in clients.items()}
     datasets[check.target] = TensorDataset(x, y.where(is_labelled, -1))
     config = Config(method=check.method, target_labels="train")
     model = fedrf.fit(datasets, target=check.target, config=config, progress=False).model

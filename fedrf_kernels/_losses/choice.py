@@ -15,7 +15,7 @@ ALWAYS_EXACT = 512  # Pooled rows, up to which the costs below need no look.
 # exact loss, so they win once its arithmetic shows. Landmarks are composed of many operations, and win later.
 _EXACT_BEFORE_RANDOM_ON_GPU = 4096
 _EXACT_ON_GPU = 6000
-FIXED_LANDMARKS = 128  # Of a fixed side, for each class. It has no second pass over its rows to pay for them.
+FIXED_LANDMARKS = 128  # A fixed side has so many for each class, since no step visits its rows with them.
 _MOVING_ROWS = 100  # `against` chooses before it sees any, and assumes so many.
 
 

@@ -59,7 +59,18 @@ class Problem(NamedTuple):
 
     def select(self, index: int | None) -> "Problem":
         """One set of a batch. The index None makes a batch of one."""
-        return Problem(*(None if each is None else each[index] for each in self[:6]), *self[6:])
+
+        def of_set(tensor: Tensor | None) -> Tensor | None:
+            return None if tensor is None else tensor[index]
+
+        return self._replace(
+            x=self.x[index],
+            y=self.y[index],
+            x_weights=of_set(self.x_weights),
+            y_weights=of_set(self.y_weights),
+            x_labels=of_set(self.x_labels),
+            y_labels=of_set(self.y_labels),
+        )
 
 
 class LossSettings(NamedTuple):

@@ -72,15 +72,15 @@ class DelimitedFile(TableFile):
         if header is None:
             used = {place for cells in self._head for place, cell in enumerate(cells) if cell.strip()}
             # A delimiter after each row makes no column.
-            names = [str(place) * (place in used or place < self._width - 1) for place in range(self._width)]
+            names = [str(place) if place in used or place < self._width - 1 else "" for place in range(self._width)]
             self.remarks, self.by_place = ["no header"], True
         else:
             names = [tidy(cell) for cell in header]
             if not names[0] and any(cells[0].strip() for cells in self._head):
                 names[0] = _name_of_index(names)
         if titles := above - (header is not None):
-            lines = "1 line" if titles == 1 else f"{titles:,} lines"
-            self.remarks = [*self.remarks, f"{lines} above the table skipped"]
+            skipped = "1 line" if titles == 1 else f"{titles:,} lines"
+            self.remarks = [*self.remarks, f"{skipped} above the table skipped"]
         super().__init__(path, options, names)
 
     def missing_labels(self, wanted: str) -> str:
