@@ -54,7 +54,7 @@ def total_variation(first: Tensor, second: Tensor) -> float:
 
 
 def shares_of(scores: Tensor) -> Tensor:
-    """Of the classes that these scores predict."""
+    """The shares of the classes that these scores predict."""
     return torch.bincount(scores.argmax(1), minlength=scores.shape[1]) / len(scores)
 
 

@@ -9,7 +9,7 @@ from tests.support import succeed
 PAGE = Path(__file__).parents[2] / "docs/cli.md"
 
 
-@pytest.mark.slow
+@pytest.mark.ci
 def test_the_command_line_page_can_be_followed_from_top_to_bottom(tmp_path, monkeypatch):
     pytest.importorskip("opendp")
     monkeypatch.chdir(tmp_path)

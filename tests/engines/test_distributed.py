@@ -53,7 +53,7 @@ def test_two_ranks_read_only_their_own_files_and_match_one_process(data, unbroke
     assert output.count("report.html") == 1
 
 
-@pytest.mark.slow
+@pytest.mark.ci
 def test_one_round_on_two_ranks_matches_one_process(data, tmp_path):
     Process(f"{TORCHRUN} 2 -m fedrf train {data} {FLAGS} --method fedrf-once", tmp_path / "log").check()
     alone = train_in_one_process(data, tmp_path / "alone", method="fedrf-once", local_steps=5, device="cpu")
@@ -76,7 +76,7 @@ def test_a_killed_rank_is_restarted_from_the_checkpoint(data, unbroken, tmp_path
     assert_same_model(tmp_path / "out", unbroken)
 
 
-@pytest.mark.slow
+@pytest.mark.ci
 def test_ctrl_c_saves_and_the_run_resumes_on_more_ranks_than_clients(data, unbroken, tmp_path):
     command = f"-m fedrf train {data} {FLAGS} --rounds {LONG} --checkpoint-seconds 1000"
     with Process(f"{TORCHRUN} 2 {command}", tmp_path / "log") as launch:
@@ -88,7 +88,7 @@ def test_ctrl_c_saves_and_the_run_resumes_on_more_ranks_than_clients(data, unbro
     assert_same_model(tmp_path / "out", unbroken)
 
 
-@pytest.mark.slow
+@pytest.mark.ci
 def test_a_bad_file_on_another_rank_is_named(data, tmp_path):
     with launch_on_own_files(tmp_path, ([data / "clinic.csv", data / "south.csv"], []), 2) as launch:
         assert launch.wait() != 0

@@ -182,14 +182,25 @@ def test_narrow_embeddings_that_have_drifted_learn_from_their_neighbours(setting
     [
         pytest.param({"drift": 0.0}, id="no drift"),
         pytest.param({"classes": 2, "columns": 100, "drift": 3.0, "spread": 4.0}, id="two classes"),
+    ],
+)
+@pytest.mark.ci
+def test_other_narrow_rows_keep_the_sources_weights(options):
+    plus, plain = (fit(drifted(**options), method=name, **LONGER).model for name in PAIR)
+    assert same_weights(plus.extractor, plain.extractor)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
         pytest.param({"columns": 6, "spread": 1.0}, id="few directions"),
         pytest.param({"drift": 3.0, "spread": 4.5}, id="neighbours disagree"),
     ],
 )
-@pytest.mark.slow
-def test_other_narrow_rows_keep_the_sources_weights(options):
-    plus, plain = (fit(drifted(**options), method=name, **LONGER).model for name in PAIR)
-    assert same_weights(plus.extractor, plain.extractor)
+@pytest.mark.ci
+def test_a_drifted_table_gains_without_clear_clusters_too(options):
+    plus, plain = (fit(drifted(**options), method=name, **LONGER).target_accuracy for name in PAIR)
+    assert plus > plain + 3
 
 
 def test_a_target_selected_by_a_column_is_not_taken_for_an_offset(monkeypatch):
