@@ -4,7 +4,8 @@ With z the model's outputs and g its partly whitened features, the correction Δ
 
     weight · Σᵢ loss(zᵢ + gᵢ Δ, yᵢ) + ½ ‖Δ‖²
 
-So the model that the sources made is the prior, and weight 0 leaves it as it is.
+So the model that the sources made is the prior, and weight 0 leaves it as it is. A class that no labelled row has
+would be lost, since every row speaks against it. So two rows that the model gives to that class stand in for it.
 """
 
 from typing import NamedTuple
@@ -38,21 +39,39 @@ class Correction(NamedTuple):
     held_out: Tensor
 
 
-def correct(features: Tensor, outputs: Tensor, labels: Tensor, sample: Tensor, task: str) -> Correction:
-    """From the labelled rows, as ``score`` takes their labels, and the features of a ``sample`` of all the target's."""
-    outputs, sample = outputs.double(), sample.double()
-    centre = sample.mean(0)
-    whitening = _whitening(sample - centre)
-    rows = F.pad((features.double() - centre) @ whitening, (0, 1), value=_BIAS)
-    basis = torch.linalg.qr(rows.T).Q  # The best correction lies in the span of the labelled rows.
-    rows = rows @ basis
+class ModelSample(NamedTuple):
+    """The features and the outputs of some of the target's rows at large, with labels or not."""
+
+    features: Tensor
+    outputs: Tensor
+
+
+def correct(features: Tensor, outputs: Tensor, labels: Tensor, sample: ModelSample, task: str) -> Correction:
+    """From the labelled rows, as ``score`` takes their labels."""
+    outputs, centre = outputs.double(), sample.features.double().mean(0)
+    whitening = _whitening(sample.features.double() - centre)
+    all_outputs, all_labels = outputs, labels
+    if task == "classification":
+        stand_ins = _stand_ins(sample.outputs, most_classes=len(labels))
+        features = torch.cat([features, sample.features[stand_ins]])
+        all_outputs = torch.cat([outputs, sample.outputs[stand_ins].double()])
+        all_labels = torch.cat([labels, sample.outputs[stand_ins].argmax(1)])
+    all_rows = F.pad((features.double() - centre) @ whitening, (0, 1), value=_BIAS)
+    basis = torch.linalg.qr(all_rows.T).Q  # The best correction lies in the span of the rows that it is fitted to.
+    all_rows = all_rows @ basis
+    rows = all_rows[: len(labels)]
+
+    def path(is_used: Tensor, count: int) -> list[Tensor]:
+        if task == "classification":
+            is_used = torch.cat([is_used, ~torch.isin(all_labels[len(labels) :], labels[is_used])])
+        return _path(all_rows[is_used], all_outputs[is_used], all_labels[is_used], task, count)
 
     count = 3 if len(rows) >= _MANY_ROWS else FOLDS
     folds = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0)) % count
     held_out = outputs.repeat(len(WEIGHTS), 1, 1)
     for fold in range(count):
         held = folds == fold
-        for place, delta in enumerate(_path(rows[~held], outputs[~held], labels[~held], task, len(WEIGHTS))):
+        for place, delta in enumerate(path(~held, len(WEIGHTS))):
             held_out[place, held] += rows[held] @ delta
     best = _choose(held_out, labels, task)
     # No row may have a say in the weight under which it is scored.
@@ -61,9 +80,21 @@ def correct(features: Tensor, outputs: Tensor, labels: Tensor, sample: Tensor, t
         held = folds == fold
         scored[held] = held_out[_choose(held_out[:, ~held], labels[~held], task), held]
 
-    delta = basis @ _path(rows, outputs, labels, task, best + 1)[-1]
+    delta = basis @ path(torch.ones(len(rows), dtype=torch.bool), best + 1)[-1]
     weights = whitening @ delta[:-1]
     return Correction(weights, _BIAS * delta[-1] - centre @ weights, WEIGHTS[best], scored)
+
+
+def _stand_ins(outputs: Tensor, most_classes: int) -> Tensor:
+    """For each of the commonest predicted classes, the places of two rows from its surer half."""
+    sureness, predicted = outputs.softmax(1).max(1)
+    classes, counts = predicted.unique(return_counts=True)
+    places = []
+    for each in classes[counts.argsort(descending=True, stable=True)[:most_classes]]:
+        members = (predicted == each).nonzero()[:, 0]
+        members = members[sureness[members].argsort(descending=True, stable=True)]
+        places += [members[len(members) // 8], members[3 * len(members) // 8]]
+    return torch.stack(places)
 
 
 def _whitening(centred: Tensor) -> Tensor:

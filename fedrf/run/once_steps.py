@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedrf.adaptation.few_labels import ModelSample
 from fedrf.config import Config
 from fedrf.data.formats.cells import natural
 from fedrf.data.labels import Use
@@ -225,8 +226,9 @@ class Target:
             return model.features(rows), model(rows)
 
         stream = Stream(self.shards, schema, _OWNER, Use.SCORE, task=model.task, repeats=True)
-        features = model.features(sample[:NEIGHBOUR_ROWS])
-        taught = learn_from_labels(read, stream.labelled(), features, model.task, schema.classes, stream.labels.counts)
+        rows = sample[: rows_for(len(schema.classes), NEIGHBOUR_ROWS)]
+        at_large = ModelSample(model.features(rows), model(rows))
+        taught = learn_from_labels(read, stream.labelled(), at_large, model.task, schema.classes, stream.labels.counts)
         model.weight += taught.correction.weights
         model.bias += taught.correction.bias
         return taught._replace(scores=taught.scores._replace(notes=[*stream.notes, *taught.scores.notes]))

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedrf.adaptation.few_labels import ModelSample
 from fedrf.data.rows import Relabelled, Rows, rows_per_batch
 from fedrf.data.schema import Schema
 from fedrf.data.site_data import SiteData
@@ -58,7 +59,7 @@ def conclude(client: Client, data: SiteData, schema: Schema, rows: Rows, finding
 
 @torch.no_grad()
 def _learn_from_labels(client: Client, data: SiteData, schema: Schema, rows: Rows) -> Taught:
-    """It changes the model's last layer. If the request comes twice, it starts from the same layer again."""
+    """Correct the model's last layer in place. If the request comes twice, it starts from the same layer again."""
     model, memory = client.model.eval(), client.local.memory
     is_scaled = isinstance(model.classifier, Regressor)
     layer = model.classifier.linear if is_scaled else model.classifier
@@ -72,7 +73,8 @@ def _learn_from_labels(client: Client, data: SiteData, schema: Schema, rows: Row
         features = model.features(x).to(client.device)
         return last_input(features), model.classify(features)
 
-    sample = torch.cat([last_input(model.embed(x)) for x in client.local.batches])
+    embedded = torch.cat([model.embed(x) for x in client.local.batches])
+    sample = ModelSample(last_input(embedded), model.classify(embedded))
     batches = rows.scan(client.feed.inference_rows)
     taught = learn_from_labels(read, batches, sample, model.task, schema.classes, data.survey.labels)
     unit = model.classifier.deviation.cpu() if is_scaled else 1.0

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fedrf.adaptation.few_labels import FEWEST_ROWS, Correction, correct
+from fedrf.adaptation.few_labels import FEWEST_ROWS, Correction, ModelSample, correct
 from fedrf.errors import InputError
 from fedrf.evaluation.intervals import Reservoir, score_with_intervals
 from fedrf.evaluation.scoring import Scores, score
@@ -36,12 +36,12 @@ class Taught(NamedTuple):
 def learn_from_labels(
     read: Read,
     batches: Iterable[Sequence[Any]],
-    sample: Tensor,
+    sample: ModelSample,
     task: str,
     classes: Sequence[str],
     counts: Mapping[str, int],
 ) -> Taught:
-    """``batches`` and ``counts`` are as for ``score``, and ``sample`` has features of the target's rows at large."""
+    """``batches`` and ``counts`` are as for ``score``."""
     kept = Reservoir(min(MOST_ROWS, max(256, _MOST_OUTPUTS // len(classes))))
     for x, y, *_ in batches:
         if y is None:
@@ -62,7 +62,7 @@ def learn_from_labels(
         )
     features, outputs, labels, digests = kept.columns
     labels = labels.long() if task == "classification" else labels.double()
-    correction = correct(features, outputs, labels, sample.cpu(), task)
+    correction = correct(features, outputs, labels, ModelSample(sample.features.cpu(), sample.outputs.cpu()), task)
 
     # Rows of a class that no source has count as wrong, in their share of the sample.
     sampled = {name: round(count * len(labels) / kept.seen) for name, count in counts.items()}

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import fedrf
-from fedrf.adaptation.few_labels import correct
+from fedrf.adaptation.few_labels import ModelSample, correct
 from tests.federations import QUICK, blobs, clients, fit, same_weights
 from tests.support import QUICK as QUICK_FLAGS
 from tests.support import patients, refusal, succeed, write_clients
@@ -43,15 +43,36 @@ def test_by_default_no_label_touches_the_model(method):
 def test_labels_that_the_features_cannot_tell_are_not_scored_as_learned():
     random = torch.Generator().manual_seed(0)
     features, labels = torch.randn(60, 200, generator=random), torch.randint(3, (60,), generator=random)
-    found = correct(features, torch.zeros(60, 3), labels, features, "classification")
+    outputs = torch.zeros(60, 3)
+    found = correct(features, outputs, labels, ModelSample(features, outputs), "classification")
     assert (found.held_out.argmax(1) == labels).float().mean() < 0.5
+
+
+def test_a_class_that_no_labelled_row_has_is_still_predicted(monkeypatch):
+    """The model is right and unsure, so the labels make it surer. The last class lies near the first."""
+    truth = torch.arange(400) % 10
+    outputs, labelled = torch.eye(10)[truth], (truth < 9).nonzero()[:45, 0]
+    features = outputs + 0.02 * torch.randn(400, 10, generator=torch.Generator().manual_seed(0))
+    features[truth == 9] = 0.4 * features[truth == 9] + 0.9 * torch.eye(10)[0]
+
+    def recall_of_the_last_class():
+        sample = ModelSample(features, outputs)
+        found = correct(features[labelled], outputs[labelled], truth[labelled], sample, "classification")
+        assert found.weight > 0
+        corrected = outputs + features.double() @ found.weights + found.bias
+        return float((corrected[truth == 9].argmax(1) == 9).float().mean())
+
+    assert recall_of_the_last_class() > 0.9
+    monkeypatch.setattr("fedrf.adaptation.few_labels._stand_ins", lambda *_, **__: labelled[:0])
+    assert recall_of_the_last_class() < 0.5
 
 
 def test_labels_that_add_only_noise_mostly_choose_no_weight():
     def weight(seed):
         random = torch.Generator().manual_seed(seed)
         features, outputs, noise = (torch.randn(60, width, generator=random) for width in (20, 1, 1))
-        return correct(features, outputs, (outputs + noise).double(), features, "regression").weight
+        sample = ModelSample(features, outputs)
+        return correct(features, outputs, (outputs + noise).double(), sample, "regression").weight
 
     assert [weight(seed) for seed in range(20)].count(0) >= 15
 

@@ -1,7 +1,7 @@
 """Errors against the exact loss."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -23,18 +23,22 @@ def outcome(loss: Loss, *inputs: Tensor) -> Outcome:
     return value.double(), torch.cat(gradients).double()
 
 
-def errors_of(draws: Sequence[Outcome], exact: Outcome) -> Row:
+def errors_of(draws: Iterable[Outcome], exact: Outcome) -> Row:
     """Relative RMS errors of one draw, and the errors of the draws' mean."""
-    values = torch.stack([value / exact[0] - 1 for value, _ in draws])
-    squares = sum((gradient - exact[1]).square().sum() for _, gradient in draws) / len(draws)
-    mean_gradient = sum(gradient for _, gradient in draws) / len(draws)
+    ratios, squares, total = [], 0.0, torch.zeros_like(exact[1])
+    for value, gradient in draws:  # One at a time, since a hundred gradients can take gigabytes.
+        ratios.append(value / exact[0] - 1)
+        difference = gradient - exact[1]
+        squares += float(difference.norm()) ** 2
+        total += difference
+    values, count, length = torch.stack(ratios), len(ratios), exact[1].norm()
     return {
-        "draws": len(draws),
+        "draws": count,
         "value_error": float(values.square().mean().sqrt()),
-        "gradient_error": float(squares**0.5 / exact[1].norm()),
+        "gradient_error": float((squares / count) ** 0.5 / length),
         "bias": float(values.mean()),
-        "bias_error": float(values.std() / len(draws) ** 0.5),
-        "mean_gradient_error": float((mean_gradient - exact[1]).norm() / exact[1].norm()),
+        "bias_error": float(values.std() / count**0.5),
+        "mean_gradient_error": float(total.norm() / count / length),
     }
 
 
@@ -52,7 +56,7 @@ def landmarks(data: Path) -> Iterator[Row]:
         for setting, (kernel, sigmas) in settings.items():
             exact = outcome(fk.MMDLoss(kernel, "exact", bandwidth=sigmas), x, y)
             loss = fk.MMDLoss(kernel, "landmarks", bandwidth=sigmas)
-            yield {"data": name, "setting": setting} | errors_of([outcome(loss, x, y) for _ in range(100)], exact)
+            yield {"data": name, "setting": setting} | errors_of((outcome(loss, x, y) for _ in range(100)), exact)
 
 
 def frequencies(data: Path) -> Iterator[Row]:
@@ -80,7 +84,7 @@ def frequencies(data: Path) -> Iterator[Row]:
             loss = partial(fk.rf_mmd, y=y, bandwidth=sigma, num_frequencies=count, sampling=sampling)
             seeds = 400 if sampling == "orthogonal" else max(12, min(200, 2**25 // (count * x.shape[1])))
             case = {"data": name, "dim": x.shape[1], "num_frequencies": count, "medians": factor, "sampling": sampling}
-            yield case | errors_of([outcome(partial(loss, seed=seed), x) for seed in range(seeds)], exact)
+            yield case | errors_of((outcome(partial(loss, seed=seed), x) for seed in range(seeds)), exact)
 
 
 def fixed(data: Path) -> Iterator[Row]:
