@@ -129,7 +129,7 @@ def main() -> None:
     facts = {key: machine.describe(torch.device("cpu"))[key] for key in ("hardware", "torch", "triton")}
     rows = [row | facts for row in measure(args.rows, args.repeats)]
     with args.out.open("w", newline="") if args.out else sys.stdout as file:
-        writer = csv.DictWriter(file, list(rows[0]))
+        writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
         writer.writeheader()
         writer.writerows(rows)
 

@@ -102,7 +102,7 @@ class Operands(NamedTuple):
         sides = {"FREQUENCIES": tiles.frequencies, "ROWS": tiles.rows}
         depth = {} if kernel is fused_kernel else {"DEPTH": tiles.depth}
         options = sides | depth | {"num_warps": tiles.warps, "num_stages": tiles.stages} | constants
-        if kernel is weights_kernel or (kernel is fused_kernel and shape.grouped):
+        if kernel is weights_kernel or (kernel in (fused_kernel, slopes_kernel) and shape.grouped):
             # Left to itself, the assembler spills, so that more programs could run at once.
             options["maxnreg"] = 255
         (self.launcher or run)(kernel, grid, self.x, self.omega, self.scale, *own, *sizes, *kinds, **options)
