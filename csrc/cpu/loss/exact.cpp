@@ -66,6 +66,8 @@ class Pass {
     Edge columns(source_, capacity_, factors_, true);
     std::optional<Edge> rows;
     if (parts.size() > 1) rows.emplace(source_, capacity_, factors_, false);
+    tile_.direct = parts.size() == 1 && capacity_ <= kDirectRows && problem_.dim >= kDirectDim &&
+                   problem_.kernel != Kernel::kPolynomial;
     for (size_t j = 0; j < outer; ++j) {
       if (!load(columns, parts[j])) return;
       add_tile(columns, columns, j == 0);
@@ -113,7 +115,7 @@ class Pass {
       if (!factors_) edge.terms.set(i, groups_.weight(group, place), group, own(group), cross());
     });
     if (factors_) load_factors(edge);
-    edge.block.load_all();
+    tile_.direct ? edge.block.check() : edge.block.load_all();
     if (!edge.block.finite) sums_.value[clique_] = NAN;
     return edge.block.finite;
   }
@@ -179,6 +181,7 @@ class Pass {
       if (diagonal && !problem_.unbiased) add_diagonal(rows);
     }
     const float factor = (products ? -2.0 : 4.0) * bands_.steepest * source_.unit;
+    if (tile_.direct) return tile_.write_direct_gradients(factor, rows.targets.data());
     const auto pull = [&](Edge& to, Panels slopes, const Edge& from, bool overwrite) {
       if (to.moving.size() <= 0) return;
       const Pull term{to.moving, slopes, from.block.values, from.places.size()};

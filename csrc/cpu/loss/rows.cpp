@@ -9,9 +9,9 @@ namespace fedrf::cpu::loss {
 namespace {
 
 bool is_finite(const float* values, int64_t count) {
-  float zero = 0;
-  _Pragma("omp simd reduction(+ : zero)") for (int64_t k = 0; k < count; ++k) zero += values[k] * 0.f;
-  return zero == 0;
+  Bits bad = {};
+  for (int64_t k = 0; k < count; k += kLanes) bad |= load_lanes(values, k, count) * 0.f != 0.f;
+  return !any_lane(bad);
 }
 
 }  // namespace
@@ -32,7 +32,11 @@ Floats center_of(const Problem& problem, const Indices& rows) {
   Floats center(round_up(problem.dim, kLanes)), buffers[kCenterRows];
   const float* values[kCenterRows];
   for (int64_t i = 0; i < count; ++i) values[i] = read_row(problem, rows[i], buffers[i]);
-  for (int64_t k = 0; count && k < problem.dim; k += kLanes) {
+  for (int64_t k = 0; count == 1 && k < problem.dim; k += kLanes) {
+    const Vec only = load_lanes(values[0], k, problem.dim);
+    vector_at(&center[k]) = keep(only * 0.f == 0.f, only);
+  }
+  for (int64_t k = 0; count > 1 && k < problem.dim; k += kLanes) {
     // Each row is sorted in among the smallest values so far.
     Vec smallest[kCenterRows / 2 + 1];
     FEDRF_UNROLL for (Vec& value : smallest) value = broadcast(INFINITY);
@@ -107,6 +111,11 @@ void Block::load_all() {
   constexpr int64_t kRows = kPanelWidth < 16 ? 16 : kPanelWidth;
   const double work = 16.0 * size() * source.problem.dim;
   run_tasks(ceil_div(size(), kRows), work, [&](int64_t task) { load(part(task * kRows, kRows, size())); });
+}
+
+void Block::check() {
+  Floats buffer;
+  for (const int64_t row : rows) finite = finite && is_finite(source.read(row, buffer), source.problem.dim);
 }
 
 bool are_finite(const Problem& problem, const Indices& rows) {

@@ -41,6 +41,7 @@ struct Block {
   // Loads `rows`, for the positions in `range`, which starts at a multiple of kLanes. The row −1 is the centre.
   void load(Range range);
   void load_all();  // The same for all of them, on several threads.
+  void check();     // Only finds out whether they are `finite`.
 
   int64_t size() const { return rows.size(); }
 

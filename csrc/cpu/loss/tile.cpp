@@ -60,13 +60,29 @@ void Tile::start(const Block& rows, const Block& columns) {
 }
 
 void Tile::measure(int64_t index, const Bands& bands) {
+  std::vector<NearPair>& near_pairs = strips_[index].near;
+  near_pairs.clear();
+  if (direct) {
+    values.clear();
+    for (int32_t i = 1; i < rows_->size(); ++i) {
+      for (int32_t j = 0; j < i; ++j) near_pairs.push_back({i, j, 0});
+    }
+  } else {
+    measure_by_products(index, bands);
+  }
+  Floats buffers[2];
+  for (const NearPair& pair : near_pairs) {
+    values.entry(pair.row, pair.column) = -squared_distance(pair.row, pair.column, buffers);
+  }
+}
+
+void Tile::measure_by_products(int64_t index, const Bands& bands) {
   const Range rows = strip(index);
   const int64_t width = columns_of(rows), dim = rows_->source.problem.dim;
   multiply(rows_->values.from_row(rows.begin), columns_->transposed, values.from_row(rows.begin),
            {rows.size(), dim, width}, false, is_diagonal() ? rows.begin : kWhole);
 
   std::vector<NearPair>& near_pairs = strips_[index].near;
-  near_pairs.clear();
   const bool products = bands.kernel == Kernel::kPolynomial;
   const float harmless = bands.size() && !has_cusp(bands.kernel) ? kHarmless / bands.steepest : 0;
   for (int64_t j = 0; j < width; j += kLanes) {
@@ -88,10 +104,6 @@ void Tile::measure(int64_t index, const Bands& bands) {
         if (near[lane]) near_pairs.push_back({int32_t(i), int32_t(j + lane), 0});
       }
     }
-  }
-  Floats buffers[2];
-  for (const NearPair& pair : near_pairs) {
-    values.entry(pair.row, pair.column) = -squared_distance(pair.row, pair.column, buffers);
   }
 }
 
@@ -227,6 +239,43 @@ void Tile::pull_near_pairs(float factor, float* const* row_targets, float* const
       }
     }
   });
+}
+
+void Tile::write_direct_gradients(float factor, float* const* targets) const {
+  const Rows& source = rows_->source;
+  const int64_t count = rows_->size(), dim = source.problem.dim;
+  const float unit = source.unit;
+  float slopes[kDirectRows][kDirectRows] = {};
+  for (const NearPair& pair : strips_[0].near) {
+    slopes[pair.row][pair.column] = slopes[pair.column][pair.row] = pair.slope;
+  }
+  Floats buffers[kDirectRows];
+  const float* rows[kDirectRows];
+  for (int64_t i = 0; i < count; ++i) rows[i] = source.read(rows_->rows[i], buffers[i]);
+
+  for (int64_t i = 0; i < count; ++i) {
+    if (!targets[i]) continue;
+    // A row without a slope is replaced by this one. Its difference might overflow, and make 0 · ∞.
+    const float *own = rows[i], *others[kDirectRows];
+    Vec pulls[kDirectRows];
+    for (int j = 0; j < kDirectRows; ++j) {
+      others[j] = slopes[i][j] == 0 ? own : rows[j];
+      pulls[j] = broadcast(slopes[i][j]);
+    }
+    const auto gradient = [&](auto load) __attribute__((always_inline)) {
+      const Vec here = load(own);
+      Vec sum = {};
+      FEDRF_UNROLL for (int j = 0; j < kDirectRows; ++j) sum += pulls[j] * ((here - load(others[j])) * unit);
+      return factor * sum;
+    };
+    float* target = targets[i];
+    int64_t k = 0;
+    for (; k + kLanes <= dim; k += kLanes) {
+      vector_at(target + k) = gradient([k](const float* row) { return vector_at(row + k); });
+    }
+    const Vec rest = gradient([k, dim](const float* row) { return load_lanes(row, k, dim); });
+    for (int lane = 0; k + lane < dim; ++lane) target[k + lane] = rest[lane];
+  }
 }
 
 void add_gradients(const Block& block, const std::vector<Pull>& pulls, const float* total, float factor,

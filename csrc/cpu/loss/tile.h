@@ -2,13 +2,16 @@
 //
 // With S the derivative of each pair's term by its squared distance, row i's gradient is 4 Σⱼ Sᵢⱼ (zᵢ − zⱼ). That is
 // a second matrix product. Both products lose the difference of two rows that nearly coincide, so such near pairs are
-// listed, and take direct differences instead.
+// listed, and take direct differences instead. Among very few wide rows all pairs do, which spares laying them out.
 #pragma once
 
 #include "kernels.h"
 #include "rows.h"
 
 namespace fedrf::cpu::loss {
+
+// Up to so many rows, and from so many columns, direct differences are faster than products.
+constexpr int64_t kDirectRows = 8, kDirectDim = 256;
 
 // What the rows of a block bring to a tile, and what they get from it. See groups.h for the names.
 struct Terms {
@@ -52,12 +55,15 @@ class Tile {
   void finish(Terms& columns, double* by_gamma);
   // Adds `factor` · S (zᵢ − zⱼ) for the near pairs to the targets that are not null.
   void pull_near_pairs(float factor, float* const* row_targets, float* const* column_targets) const;
+  // For a direct tile, this writes the whole gradient in place of that and `add_gradients`.
+  void write_direct_gradients(float factor, float* const* targets) const;
 
   // By direct differences.
   float squared_distance(int64_t row, int64_t column, Floats (&buffers)[2]) const;
 
   Buffer values;
   bool needs_gammas = false;
+  bool direct = false;  // Every pair counts as near. The tile must be diagonal, and its block need not be loaded.
 
  private:
   struct NearPair {
@@ -70,6 +76,7 @@ class Tile {
     Doubles by_gamma;
   };
 
+  void measure_by_products(int64_t index, const Bands& bands);
   template <bool kGiven, bool kControlled>
   void weigh_strip(int64_t index, const Bands& bands, Terms& rows, const Terms* columns, Panels coefficients,
                    const Control* control);

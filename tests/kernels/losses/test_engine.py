@@ -27,15 +27,17 @@ from ..formulas import (
 pytestmark = pytest.mark.filterwarnings("ignore:fedrf. with the Laplacian", "ignore:fedrf. the bandwidth")
 
 
-def random_problem(seed, most_rows):
+def random_problem(seed, most_rows, tiny_and_wide=False):
     """Tensors that get a gradient, by name, and the other options."""
     choose = random.Random(seed).choice
     torch.manual_seed(seed)
-    dim, classes = choose([1, 3, 16, 37, 70]), 3
+    dim, classes = choose([256, 301] if tiny_and_wide else [1, 3, 16, 37, 70]), 3
     tensors, options = {}, {"kernel": NAMES[seed % len(NAMES)], "unbiased": choose([False, True])}
     kinds = choose([(None, None), (None, None), ("hard", "hard"), ("hard", "soft"), ("soft", "hard"), ("soft", "soft")])
     for side, kind in zip("xy", kinds, strict=True):
         rows = choose([13, 29, 64, most_rows])
+        if tiny_and_wide:  # At most eight rows meet, which on a CPU take direct differences.
+            rows = 12 if "hard" in kinds else most_rows
         tensors[side] = torch.randn(rows, dim) + 0.7 * (side == "y")
         if choose([False, True]):
             tensors[f"{side}_weights"] = torch.rand(rows).index_fill(0, torch.tensor([2]), 0)
@@ -73,6 +75,28 @@ def test_any_mix_of_options_equals_the_double_sums(backend, device, seed, small_
         pytest.skip("The interpreter is slow.")
     tensors, options = random_problem(seed, 100 if backend == "triton" else 170)
     compare(partial(fk.mmd, backend=backend), textbook, tensors, options, device, 5e-5)
+
+
+@pytest.mark.parametrize("seed", range(54))
+def test_tiny_wide_samples_equal_the_double_sums(seed):
+    compare(fk.mmd, textbook, *random_problem(seed, 4, tiny_and_wide=True), "cpu", 5e-5)
+
+
+@pytest.mark.parametrize("kernel", ["gaussian", "laplacian", "energy"])
+@pytest.mark.parametrize("scale", [1e-12, 1.0, 1e12])
+def test_tiny_wide_sets_take_the_median_padding_and_nan_as_others_do(kernel, scale):
+    x, y = scale * torch.randn(2, 3, 4, 301)
+    y[:, 0] = x[:, 0]
+    weights = torch.tensor([1.0, 2.0, 0.0, 1.0]).expand(3, 4)
+
+    def loss(x, y):
+        return fk.MMDLoss(kernel)(x, y, x_weights=weights).sum()
+
+    expected = in_float64(loss, x, y)
+    x[:, 2] = torch.nan
+    assert_within(value_and_gradients(loss, x, y), expected, 5e-5)
+    x[1, 3, -1] = torch.inf
+    assert fk.MMDLoss(kernel)(x, y, x_weights=weights).isnan().tolist() == [False, True, False]
 
 
 @pytest.mark.parametrize("seed", [seed for seed in range(45) if seed % len(NAMES) in (0, 2, 3, 4, 5)])

@@ -138,7 +138,7 @@ int main() {
     const Kernel kernel = Kernel(number);
     const Labels kind = Labels(number % 3), other = Labels((number + 1) % 3);
     passed &= check(Estimator::kExact, kernel, 5, 3, 2, other) & check(Estimator::kExact, kernel, 131, 170, 7, kind);
-    passed &= check(Estimator::kExact, kernel, 37, 30, 131, other);
+    passed &= check(Estimator::kExact, kernel, 37, 30, 131, other) & check(Estimator::kExact, kernel, 5, 3, 259, kind);
     if (kernel <= Kernel::kEnergy) passed &= check(Estimator::kLandmarks, kernel, 333, 270, 19, kind);
   }
   std::puts(kInstructionSet);
