@@ -93,11 +93,12 @@ def tables(runs: pd.DataFrame) -> str:
 
 def plot_bytes(runs: pd.DataFrame, path: Path) -> None:
     titles = {data: title for data, title in TITLES.items() if (runs.data == data).any()}
-    height = (len(titles) + 1) // 2
-    figure = Figure(figsize=(11, 3.75 * height), layout="constrained")
+    height = (len(titles) + 2) // 3
+    figure = Figure(figsize=(13, 3.4 * height), layout="constrained")
     handles = {}
     labels = list(_plain(runs).label.unique())
-    for axes, (data, title) in zip(figure.subplots(height, 2).flat, titles.items(), strict=False):
+    for place, (data, title) in enumerate(titles.items(), 1):
+        axes = figure.add_subplot(height, 3, place)
         for label, own in _plain(runs[runs.data == data]).groupby("label", sort=False):
             marker = {ONE_ROUND: "*", PLUS["method"]: "P"}.get(label, "o" if label.startswith("fedrf") else "s")
             style = {"marker": "x" if label in POOLED else marker, "color": f"C{labels.index(label) % 10}"}
