@@ -120,13 +120,15 @@ bool check(Estimator estimator, Kernel kernel, int64_t n, int64_t m, int64_t dim
 
   double slope = 0;
   for (const float each : x.rows_grad) slope += each * each;
-  const double above = plain_loss(problem, x, y, x.rows_grad, 1e-5),
-               below = plain_loss(problem, x, y, x.rows_grad, -1e-5);
+  // The rows move by 1e-5 whatever the gradient's size. With less, rounding would decide the difference.
+  const double step = 1e-5 / std::sqrt(slope);
+  const double above = plain_loss(problem, x, y, x.rows_grad, step),
+               below = plain_loss(problem, x, y, x.rows_grad, -step);
   const auto near = [bound = estimator == Estimator::kExact ? 2e-4 : 0.1](double a, double b) {
     return std::abs(a - b) <= bound * std::abs(b);
   };
   const bool passed = near(value, (above + below) / 2) && near(at_median.value, value) &&
-                      near(slope, (above - below) / 2e-5) && std::isfinite(sigma_grad);
+                      near(slope, (above - below) / (2 * step)) && std::isfinite(sigma_grad);
   if (!passed)
     std::printf("estimator %d, kernel %d, dim %ld, labels %d\n", int(estimator), int(kernel), dim, int(kind));
   return passed;
