@@ -101,8 +101,9 @@ def plot_bytes(runs: pd.DataFrame, path: Path) -> None:
         axes = figure.add_subplot(height, 3, place)
         for label, own in _plain(runs[runs.data == data]).groupby("label", sort=False):
             marker = {ONE_ROUND: "*", PLUS["method"]: "P"}.get(label, "o" if label.startswith("fedrf") else "s")
-            style = {"marker": "x" if label in POOLED else marker, "color": f"C{labels.index(label) % 10}"}
-            (handles[label],) = axes.plot(own.megabytes.mean(), own.accuracy.mean(), ls="", ms=10, **style)
+            marker = "x" if label in POOLED else marker
+            point, colour = (own.megabytes.mean(), own.accuracy.mean()), f"C{labels.index(label) % 10}"
+            (handles[label],) = axes.plot(*point, ls="", ms=10, marker=marker, color=colour)
         axes.set(title=title, xlabel="All bytes sent (MB)", ylabel="Target accuracy (%)")
         axes.set(xscale="log", xlim=(0.03, 1000))
         axes.grid(alpha=0.3)
